@@ -1,0 +1,1 @@
+"""Distributed logic, in plain PyTorch."""

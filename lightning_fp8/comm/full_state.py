@@ -1,0 +1,68 @@
+"""Turns sharded state into the state that one device would have, and back."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.optim import Optimizer
+
+
+def gather_model(model: nn.Module) -> dict[str, Any]:
+    """`state_dict()` with whole CPU tensors on rank 0, and empty ones on the other ranks."""
+    state = model.state_dict(keep_vars=True)
+    whole: dict[int, Any] = {}  # by identity, so that tied weights are stored once
+    for name, value in state.items():
+        if id(value) not in whole:
+            whole[id(value)] = value, _gather(value)
+        state[name] = whole[id(value)][1]
+    return state
+
+
+def gather_optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    """`state_dict()` with whole CPU tensors on rank 0, and empty ones on the other ranks."""
+    state = optimizer.state_dict()
+    per_param = {
+        index: {name: _gather(value) for name, value in entries.items()}
+        for index, entries in sorted(state["state"].items())
+    }
+    return {**state, "state": per_param}
+
+
+def shard_model_state(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+    """`state`, with this rank's shard wherever `model` has a shard."""
+    sharded: Any = copy.copy(state)  # keeps the module versions that `state_dict()` attaches
+    for name, target in model.state_dict().items():
+        if name in state:
+            sharded[name] = _shard_like(state[name], target)
+    return sharded
+
+
+def shard_optimizer_state(state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    indices = (index for group in state["param_groups"] for index in group["params"])
+    live = (param for group in optimizer.param_groups for param in group["params"])
+    # If the counts differ, `load_state_dict` says so.
+    params = dict(zip(indices, live, strict=False))
+    per_param = {
+        index: {name: _shard_like(value, params.get(index)) for name, value in entries.items()}
+        for index, entries in state["state"].items()
+    }
+    return {**state, "state": per_param}
+
+
+def _gather(value: Any) -> Any:
+    if isinstance(value, DTensor):
+        whole = value.detach().full_tensor()
+        # A copy, since the gathered tensor can be a view of a padded one, or the live shard.
+        return (whole if dist.get_rank() == 0 else whole.new_empty(0)).to("cpu", copy=True)
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _shard_like(value: Any, target: Any) -> Any:
+    if not (isinstance(target, DTensor) and isinstance(value, Tensor) and value.ndim):
+        return value
+    mesh = target.device_mesh
+    placements = target.placements if value.shape == target.shape else [Replicate()] * mesh.ndim
+    return distribute_tensor(value, mesh, placements, src_data_rank=None)

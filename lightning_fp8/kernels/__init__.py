@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: Triton kernels, cuBLAS products and their PyTorch twins."""

@@ -1,0 +1,126 @@
+"""The kernels' front door: picks the GPU route or the twins, and stays opaque to `torch.compile`.
+
+Eager calls go straight to the implementation, since the dispatcher costs about as much as a launch.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+from typing import cast as as_type
+
+import torch
+from torch import Tensor
+
+from lightning_fp8.kernels import devices, twins
+from lightning_fp8.kernels.layout import Layouts, empty_amax, empty_layouts
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_library = torch.library.Library("lightning_fp8", "DEF")
+
+
+@functools.cache
+def _gpu() -> ModuleType:
+    return importlib.import_module("lightning_fp8.kernels.gpu")
+
+
+def _route(tensor: Tensor, emulate: bool) -> ModuleType:
+    return twins if emulate or not devices.runs_kernels(tensor.device) else _gpu()
+
+
+def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        name = function.__name__
+        _library.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"lightning_fp8::{name}", fake, lib=_library)
+        operator = getattr(torch.ops.lightning_fp8, name).default
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            return operator(*args) if torch.compiler.is_compiling() else function(*args)
+
+        return as_type(Function, call)
+
+    return register
+
+
+@_operator(
+    "(Tensor x, str scaling, Tensor? slot, bool emulate) -> Tensor",
+    lambda x, scaling, slot, emulate: empty_amax(x, scaling),
+)
+def amax(x: Tensor, scaling: str, slot: Tensor | None, emulate: bool, /) -> Tensor:
+    """The maxima that `cast` needs for "tensor" and "row" scaling.
+
+    If `slot` remembers an amax, that stands in for the measured one and `x` is not read.
+    """
+    return _route(x, emulate).amax(x, scaling, slot)
+
+
+# The write to `slot` is not declared. No graph reads what it records, and the compiler refuses
+# mutations in backward.
+@_operator(
+    "(Tensor x, Tensor? maxima, Tensor? slot, bool record, ScalarType dtype, str scaling, "
+    "bool power_of_two, bool plain, bool transposed, Tensor? after, bool emulate) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    lambda x, maxima, slot, record, dtype, scaling, power_of_two, plain, transposed, *_: (
+        empty_layouts(x, dtype, scaling, plain, transposed)
+    ),
+)
+def cast(
+    x: Tensor,
+    maxima: Tensor | None,
+    slot: Tensor | None,
+    record: bool,
+    dtype: torch.dtype,
+    scaling: str,
+    power_of_two: bool,
+    plain: bool,
+    transposed: bool,
+    after: Tensor | None,
+    emulate: bool,
+    /,
+) -> Layouts:
+    """Casts `x`, its transpose or both to fp8. With `record`, notes the true amax in `slot`.
+
+    `after` is never read. It keeps the compiler from running this cast before that tensor exists.
+    """
+    return _route(x, emulate).cast(
+        x, maxima, slot, record, dtype, scaling, power_of_two, plain, transposed
+    )
+
+
+@_operator(
+    "(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, str b_scaling, "
+    "Tensor? bias, SymInt rows, ScalarType dtype, bool fast_accumulation, bool emulate) -> Tensor",
+    lambda a, a_scale, a_scaling, b, b_scale, b_scaling, bias, rows, dtype, *_: a.new_empty(
+        (rows, b.shape[0]), dtype=dtype
+    ),
+)
+def matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_scaling: str,
+    b: Tensor,
+    b_scale: Tensor,
+    b_scaling: str,
+    bias: Tensor | None,
+    rows: int,
+    dtype: torch.dtype,
+    fast_accumulation: bool,
+    emulate: bool,
+    /,
+) -> Tensor:
+    """The first `rows` rows of `a @ b.T + bias`."""
+    out = _route(a, emulate).matmul(
+        a, a_scale, a_scaling, b, b_scale, b_scaling, bias, dtype, fast_accumulation
+    )
+    # Not a slice: autograd forbids in-place changes to a view that a custom function returns.
+    return out if out.shape[0] == rows else out.resize_(rows, b.shape[0])
+
+
+def advance_history(slots: Tensor, history: Tensor, margin: int, emulate: bool) -> None:
+    """Files each slot's recorded amax in its history, unless it is zero or not finite."""
+    _route(slots, emulate).advance_history(slots, history, margin)

@@ -1,0 +1,1 @@
+"""fp8 layers and model conversion, in plain PyTorch."""

@@ -1,0 +1,213 @@
+"""The one autograd function behind every recipe."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_fp8.kernels import ops
+from lightning_fp8.kernels.layout import BLOCK_SCALINGS, Layouts
+from lightning_fp8.nn.recipe import Operand, Recipe
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Slots(NamedTuple):
+    """Where each operand's remembered amax lives, under delayed scaling."""
+
+    input: Tensor | None = None
+    weight: Tensor | None = None
+    grad: Tensor | None = None
+
+
+NO_SLOTS = Slots()
+
+
+class Plan(NamedTuple):
+    """A recipe unpacked once, so that each call has little Python to run."""
+
+    input: Operand
+    weight: Operand
+    grad: Operand
+    high_precision: str | None
+    power_of_two: bool
+    fast_accumulation: bool
+    emulate: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe, emulate: bool) -> "Plan":
+        return cls(
+            recipe.operand("input"),
+            recipe.operand("weight"),
+            recipe.operand("grad"),
+            recipe.high_precision,
+            recipe.power_of_two,
+            # Block scales are applied between blocks, which accumulates in fp32 anyway.
+            recipe.fast_accumulation and recipe.input_scaling not in BLOCK_SCALINGS,
+            emulate,
+        )
+
+
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, slots: Slots) -> Tensor:
+    """`F.linear` with fp8 products. The output has the dtype that `F.linear` would give it."""
+    out_features, in_features = weight.shape
+    if x.shape[-1] != in_features:
+        raise RuntimeError(
+            f"This layer takes {in_features} features, but its input has shape {tuple(x.shape)}."
+        )
+    if x.numel() == 0:
+        return F.linear(x, weight, bias)
+    dtype = _output_dtype(x, weight)
+    flat = x.reshape(-1, in_features)
+    if torch.is_grad_enabled():
+        out = Fp8LinearFunction.apply(flat, weight, bias, plan, dtype, *slots)
+    else:
+        out = _forward(flat, weight, bias, plan, dtype, slots, False, False, False)[0]
+    return out.view(*x.shape[:-1], out_features)
+
+
+def _output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    if x.dtype not in FLOAT_DTYPES or weight.dtype not in FLOAT_DTYPES:
+        raise RuntimeError(
+            f"An fp8 layer takes float32, bfloat16 or float16, but got a {x.dtype} input and a "
+            f"{weight.dtype} weight. Cast them, or leave the layer out with skip=."
+        )
+    if x.device != weight.device:
+        raise RuntimeError(f"The input is on {x.device}, but the weight is on {weight.device}.")
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    if x.dtype != weight.dtype:
+        raise RuntimeError(
+            f"The input is {x.dtype}, but the weight is {weight.dtype}. Cast one, or use autocast."
+        )
+    return x.dtype
+
+
+class Fp8LinearFunction(torch.autograd.Function):
+    """Keeps the input in fp8 for backward, and casts the weight again there.
+
+    A saved fp8 weight would be an unsharded copy of the model on every rank.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        plan: Plan,
+        dtype: torch.dtype,
+        input_slot: Tensor | None,
+        weight_slot: Tensor | None,
+        grad_slot: Tensor | None,
+    ) -> Tensor:
+        slots = Slots(input_slot, weight_slot, grad_slot)
+        needs_x, needs_weight = ctx.needs_input_grad[:2]
+        out, *saved = _forward(x, weight, bias, plan, dtype, slots, True, needs_x, needs_weight)
+        ctx.save_for_backward(*saved, weight if needs_x else None)
+        # Not a saved tensor: hooks may copy those, and backward has to write to this very one.
+        ctx.grad_slot = grad_slot
+        ctx.plan = plan
+        ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fp8 layers have no second derivative, so create_graph=True cannot pass through "
+                "them. Leave these layers out with skip=."
+            )
+        x_t, x_scale_t, weight_maxima, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        x_dtype, weight_dtype, bias_dtype = ctx.dtypes
+        plan, slot = ctx.plan, ctx.grad_slot
+        fp8_x = needs_x and plan.high_precision != "grad_input"
+        fp8_weight = needs_weight and plan.high_precision != "grad_weight"
+        _, (g, g_scale, g_t, g_scale_t) = _quantize(
+            grad, plan.grad, plan, slot, True, fp8_x, fp8_weight
+        )
+
+        grad_x = grad_weight = grad_bias = None
+        if fp8_x:
+            # Without `after=grad` the compiler moves this cast into forward and saves its result.
+            _, _, w_t, w_scale_t = ops.cast(
+                weight, weight_maxima, None, False, plan.weight.dtype, plan.weight.scaling,
+                plan.power_of_two, False, True, grad, plan.emulate,
+            )  # fmt: skip
+            grad_x = ops.matmul(
+                g, g_scale, plan.grad.scaling, w_t, w_scale_t, plan.weight.scaling,
+                None, grad.shape[0], x_dtype, False, plan.emulate,
+            )  # fmt: skip
+        elif needs_x:
+            grad_x = (grad @ weight.to(grad.dtype)).to(x_dtype)
+        if fp8_weight:
+            grad_weight = ops.matmul(
+                g_t, g_scale_t, plan.grad.scaling, x_t, x_scale_t, plan.input.scaling,
+                None, grad.shape[1], weight_dtype, False, plan.emulate,
+            )  # fmt: skip
+        elif needs_weight:
+            grad_weight = (grad.T @ x_t.T).to(weight_dtype)
+        if needs_bias:
+            grad_bias = grad.sum(0, dtype=torch.float32).to(bias_dtype)
+        return grad_x, grad_weight, grad_bias, None, None, None, None, None
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    plan: Plan,
+    dtype: torch.dtype,
+    slots: Slots,
+    record: bool,
+    needs_x: bool,
+    needs_weight: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The output, then what backward needs: the transposed input, its scale, the weight's amax."""
+    fp8_output = plan.high_precision != "output"
+    keep_fp8 = needs_weight and plan.high_precision != "grad_weight"
+    _, (a, a_scale, x_t, x_scale_t) = _quantize(
+        x, plan.input, plan, slots.input, record, fp8_output, keep_fp8
+    )
+    if needs_weight and not keep_fp8:
+        x_t = x.to(dtype).T
+    bias = None if bias is None else bias.to(dtype)
+    if fp8_output:
+        weight_maxima, (b, b_scale, _, _) = _quantize(
+            weight, plan.weight, plan, slots.weight, record, True, False
+        )
+        out = ops.matmul(
+            a, a_scale, plan.input.scaling, b, b_scale, plan.weight.scaling,
+            bias, x.shape[0], dtype, plan.fast_accumulation, plan.emulate,
+        )  # fmt: skip
+    else:
+        weight_maxima = _maxima(weight, plan.weight, plan, None) if needs_x else None
+        out = F.linear(x.to(dtype), weight.to(dtype), bias)
+    return out, x_t, x_scale_t, weight_maxima if needs_x else None
+
+
+def _maxima(x: Tensor, operand: Operand, plan: Plan, slot: Tensor | None) -> Tensor | None:
+    if operand.scaling in BLOCK_SCALINGS:
+        return None  # the cast finds these by itself
+    return ops.amax(x, operand.scaling, slot, plan.emulate)
+
+
+def _quantize(
+    x: Tensor,
+    operand: Operand,
+    plan: Plan,
+    slot: Tensor | None,
+    record: bool,
+    plain: bool,
+    transposed: bool,
+) -> tuple[Tensor | None, tuple[Any, ...]]:
+    if not (plain or transposed):
+        return None, (None, None, None, None)
+    maxima = _maxima(x, operand, plan, slot)
+    layouts: Layouts = ops.cast(
+        x, maxima, slot, record and slot is not None, operand.dtype, operand.scaling,
+        plan.power_of_two, plain, transposed, None, plan.emulate,
+    )  # fmt: skip
+    return maxima, layouts

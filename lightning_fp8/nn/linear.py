@@ -1,0 +1,97 @@
+"""The converted layer: the user's own module, given a class whose `forward` runs in fp8."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fp8.nn.function import NO_SLOTS, Plan, Slots, fp8_linear
+from lightning_fp8.nn.history import AmaxHistory
+from lightning_fp8.nn.recipe import Recipe
+
+
+def stock_class(module: nn.Module) -> type[nn.Module] | None:
+    """`nn.Linear` or Hugging Face's `Conv1D`, whichever `module` is an instance of."""
+    # Looked up and not imported: a model with a Conv1D has loaded it already.
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
+    return next((cls for cls in (nn.Linear, conv1d) if isinstance(module, cls)), None)
+
+
+class Fp8Layer(nn.Module):
+    """Mixed into the class of a converted layer. It adds no parameter, buffer or hook."""
+
+    weight: Tensor
+    bias: Tensor | None
+    fp8_recipe: Recipe
+    fp8_plan: Plan
+    fp8_history: AmaxHistory | None
+    fp8_index: int
+    fp8_slots: Slots
+    _original_class: type[nn.Module]
+    _stores_transposed: bool
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.T if self._stores_transposed else self.weight
+        slots = NO_SLOTS
+        if self.fp8_history is not None and self.training:
+            if not torch.compiler.is_compiling():
+                self.fp8_history.move_to(weight.device)
+            slots = self.fp8_slots
+        return fp8_linear(input, weight, self.bias, self.fp8_plan, slots)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.fp8_recipe}"]))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if self.fp8_history is not None:
+            self.fp8_history.move_to(self.weight.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if self.fp8_history is not None and f"{prefix}weight" in state_dict:
+            # Scales remembered from other weights could clip these.
+            self.fp8_history.forget(self.fp8_index)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot find it by name.
+        return _new_layer, (self._original_class,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.fp8_history is not None:
+            self.fp8_history.attach(self, self.fp8_index)
+
+
+@functools.cache
+def _fp8_class(original: type[nn.Module]) -> type[Fp8Layer]:
+    members = {
+        "_original_class": original,
+        "_stores_transposed": not issubclass(original, nn.Linear),
+        "__module__": __name__,
+    }
+    return type(f"Fp8{original.__name__}", (Fp8Layer, original), members)
+
+
+def _new_layer(original: type[nn.Module]) -> Fp8Layer:
+    return object.__new__(_fp8_class(original))
+
+
+def enable_fp8(module: nn.Module, recipe: Recipe, emulate: bool) -> Fp8Layer:
+    """Makes `module` run in fp8, or changes its recipe if it already does."""
+    if not isinstance(module, Fp8Layer):
+        module.__class__ = _fp8_class(type(module))
+        assert isinstance(module, Fp8Layer)
+        module.fp8_history = None
+    module.fp8_recipe, module.fp8_plan = recipe, Plan.of(recipe, emulate)
+    return module
+
+
+def disable_fp8(module: Fp8Layer) -> None:
+    for name in [name for name in vars(module) if name.startswith("fp8_")]:
+        delattr(module, name)
+    module.__class__ = module._original_class  # type: ignore[assignment]

@@ -1,0 +1,36 @@
+"""The options of a conversion, declared and checked once for every front end."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_fp8.nn.recipe import Recipe, resolve_recipe
+
+# Narrower layers spend more on their casts than fp8 saves; see docs/benchmarks.md.
+MIN_WIDTH = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    recipe: Recipe
+    skip: tuple[str, ...]
+    emulate: bool
+    min_width: int
+
+    @classmethod
+    def parse(
+        cls,
+        recipe: str | Recipe,
+        skip: str | Iterable[str],
+        emulate: bool,
+        min_width: int,
+        recipe_changes: dict[str, Any],
+    ) -> "Options":
+        globs = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
+        if not all(isinstance(glob, str) for glob in globs):
+            raise TypeError(f"skip takes module-name globs such as '*.down_proj', not {skip!r}.")
+        if not isinstance(emulate, bool):
+            raise TypeError(f"emulate must be True or False, not {emulate!r}.")
+        if type(min_width) is not int or min_width < 0:
+            raise ValueError(f"min_width must be an integer, 0 or more, not {min_width!r}.")
+        return cls(resolve_recipe(recipe, **recipe_changes), globs, emulate, min_width)
