@@ -1,0 +1,63 @@
+"""The kernels build for each GPU, into the instructions that make them fast."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_fp8 import convert
+
+pytest.importorskip("triton")
+
+from tests.support.offline import compile_launches, opcodes
+
+SHARED_MEMORY_KIB = {89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def train_step(recipe, tokens, weight_dtype=torch.float32):
+    """Meta tensors have no values, so this also fails on any read back to the host."""
+    layer = nn.Linear(4096, 14336, device="meta", dtype=weight_dtype)
+    report = convert(layer, recipe)
+    x = torch.empty(tokens, 4096, device="meta", dtype=weight_dtype, requires_grad=True)
+    out = layer(x)
+    out.backward(torch.empty_like(out))
+    if report.history is not None:
+        report.history.advance()
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY_KIB)
+def test_builds_within_shared_memory(monkeypatch, recipe, arch):
+    launches = compile_launches(monkeypatch, arch)
+    train_step(recipe, 16384, torch.bfloat16)
+    assert len(launches) >= 7
+    for kernel in launches:
+        assert kernel.metadata.shared <= SHARED_MEMORY_KIB[arch] * 1024, kernel.name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_hopper_code_is_wide_and_does_not_spill(monkeypatch, tmp_path, recipe, dtype):
+    launches = compile_launches(monkeypatch, 90)
+    train_step(recipe, 16383, dtype)
+    wanted = {
+        "tensor_amax_kernel": ["LDG.E.128"],
+        "row_amax_kernel": ["LDG.E.128"],
+        "cast_kernel": ["LDG.E.128", "STG.E.128", "F2FP.SATFINITE.E4M3"],
+        "block_matmul_kernel": ["QGMMA"],
+        "advance_history_kernel": [],
+    }
+    for kernel in set(launches):
+        found = opcodes(kernel, tmp_path)
+        for prefix in wanted[kernel.name]:
+            assert any(op.startswith(prefix) for op in found), (kernel.name, prefix)
+        narrow_or_spilled = ("STL", "LDL", "STG.E.U8", "LDG.E.U16")
+        if kernel.name == "block_matmul_kernel":
+            narrow_or_spilled = narrow_or_spilled[:3]  # it reads its bias in single elements
+        assert not [op for op in found if op.startswith(narrow_or_spilled)], kernel.name
+
+
+def test_new_token_counts_compile_nothing(monkeypatch, recipe):
+    launches = compile_launches(monkeypatch, 90)
+    train_step(recipe, 4096)
+    first = set(launches)
+    for tokens in (1, 7, 16, 17, 1000, 16384):
+        train_step(recipe, tokens)
+    assert set(launches) == first
