@@ -1,6 +1,6 @@
 """The shapes and strides of fp8 operands, shared by the kernels, the twins and the compiler."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -19,15 +19,8 @@ SMALLEST_AMAX = 2.0**-100
 # Delayed scaling keeps one "slot" of four floats for each operand. An amax of 0 means "none yet".
 SLOT_AMAX, SLOT_SEEN, SLOT_CURSOR, SLOT_SIZE = 0, 1, 2, 4
 
-
-class Quantized(NamedTuple):
-    """An operand, contiguous along the axis to be reduced. Its values are `data * scale`."""
-
-    data: Tensor
-    scale: Tensor
-
-
 # The data and scale of a matrix, then those of its transpose; None for a layout not asked for.
+# Each is contiguous along the axis to be reduced, and its values are `data * scale`.
 Layouts = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 

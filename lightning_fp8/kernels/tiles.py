@@ -10,6 +10,8 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     warps: int
+    # Tiles down a column that run side by side, which lengthens the transposed writes.
+    group: int = 1
     registers: int | None = None
 
 
@@ -18,15 +20,9 @@ TENSOR_AMAX = Tile(32, 256, 8)
 AMAX_PROGRAMS = 512
 ROW_AMAX = Tile(128, 128, 8)
 
-CAST = {
-    "tensor": Tile(128, 128, 8),
-    "row": Tile(128, 128, 8),
-    "1x128": Tile(128, 128, 8),
-    "128x128": Tile(128, 128, 8),
-}
-# Tiles down a column that run side by side, which lengthens the transposed writes.
-CAST_GROUP = 1
-
-BLOCK_MATMUL = Tile(128, 128, 8)
+BLOCK_MATMUL = Tile(128, 128, 8, group=8)
 BLOCK_MATMUL_STAGES = 3
-BLOCK_MATMUL_GROUP = 8
+
+
+def for_cast(scaling: str, plain: bool, transposed: bool, itemsize: int) -> Tile:
+    return Tile(128, 128, 8)

@@ -106,8 +106,8 @@ class Fp8LinearFunction(torch.autograd.Function):
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         out, *saved = _forward(x, weight, bias, plan, dtype, slots, True, needs_x, needs_weight)
         ctx.save_for_backward(*saved, weight if needs_x else None)
-        # Not a saved tensor: hooks may copy those, and backward has to write to this very one.
-        ctx.grad_slot = grad_slot
+        # Not saved tensors: hooks may copy those, and backward has to write to these very ones.
+        ctx.weight_slot, ctx.grad_slot = weight_slot, grad_slot
         ctx.plan = plan
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return out
@@ -133,7 +133,7 @@ class Fp8LinearFunction(torch.autograd.Function):
         if fp8_x:
             # Without `after=grad` the compiler moves this cast into forward and saves its result.
             _, _, w_t, w_scale_t = ops.cast(
-                weight, weight_maxima, None, False, plan.weight.dtype, plan.weight.scaling,
+                weight, weight_maxima, ctx.weight_slot, False, plan.weight.dtype, plan.weight.scaling,
                 plan.power_of_two, False, True, grad, plan.emulate,
             )  # fmt: skip
             grad_x = ops.matmul(
@@ -173,7 +173,7 @@ def _forward(
     )
     if needs_weight and not keep_fp8:
         x_t = x.to(dtype).T
-    bias = None if bias is None else bias.to(dtype)
+    bias = None if bias is None else bias.to(dtype).contiguous()
     if fp8_output:
         weight_maxima, (b, b_scale, _, _) = _quantize(
             weight, plan.weight, plan, slots.weight, record, True, False

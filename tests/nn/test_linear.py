@@ -95,7 +95,8 @@ def test_any_shape_strides_and_magnitude(device, recipe, tokens, widths, size, s
 
 def test_a_strided_bias(layer, plain):
     for module in (layer, plain):
-        module.bfloat16().bias.data = torch.arange(96.0).to(module.bias)[::2]
+        module.bfloat16()
+        module.bias.data = torch.arange(96.0).to(module.bias)[::2]
     assert_near(layer, plain, *sample(plain, 5, dtype=torch.bfloat16))
 
 

@@ -24,7 +24,7 @@ class CountTorchOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        if not (self.paused or op.is_view or "empty" in op.name()):
+        if not (self.paused or op.is_view or "empty" in op.name() or op.namespace == "profiler"):
             tensors = {id(t): t for t in tree_leaves((args, result)) if torch.is_tensor(t)}
             self.traffic.launches += 1
             self.traffic.bytes += sum(t.nbytes for t in tensors.values())

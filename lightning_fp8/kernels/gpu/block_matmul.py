@@ -89,7 +89,7 @@ def block_matmul(
     with torch.cuda.device_of(a):
         block_matmul_kernel[(ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),)](
             a, a_scale, b, b_scale, bias, out, rows, cols, depth, a_scaling, b_scaling,
-            tile.rows, tile.cols, BLOCK, tiles.BLOCK_MATMUL_GROUP,
+            tile.rows, tile.cols, BLOCK, tile.group,
             num_warps=tile.warps, num_stages=tiles.BLOCK_MATMUL_STAGES,
         )  # fmt: skip
     return out

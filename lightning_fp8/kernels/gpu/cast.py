@@ -156,12 +156,13 @@ def cast(
 ) -> Layouts:
     layouts = empty_layouts(x, dtype, scaling, plain, transposed)
     rows, cols = x.shape
-    tile = tiles.CAST[scaling]
+    tile = tiles.for_cast(scaling, plain, transposed, x.itemsize)
     with torch.cuda.device_of(x):
         cast_kernel[(ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),)](
             x, maxima, slot, *layouts,
             rows, round_up(rows, ALIGNMENT), 0 if maxima is None else maxima.numel(), cols,
             *x.stride(), scaling, torch.finfo(dtype).max, power_of_two, record,
-            tile.rows, tile.cols, tiles.CAST_GROUP, tiles.AMAX_PROGRAMS, num_warps=tile.warps, maxnreg=tile.registers,
+            tile.rows, tile.cols, tile.group, tiles.AMAX_PROGRAMS,
+            num_warps=tile.warps, maxnreg=tile.registers,
         )  # fmt: skip
     return layouts

@@ -1,0 +1,47 @@
+"""Times several contenders side by side."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+ROUNDS = 5
+SECONDS_PER_ROUND = 0.05
+
+
+def now(device: str) -> float:
+    """The time in seconds, once the device has finished its work."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def milliseconds(calls: dict[str, Callable[[], object]], device: str) -> dict[str, float]:
+    """The median wall time of each call, Python included.
+
+    The calls take turns, because a GPU slows down as it reaches its power limit.
+    """
+
+    def seconds(call: Callable[[], object], repeats: int) -> float:
+        start = now(device)
+        for _ in range(repeats):
+            call()
+        return (now(device) - start) / repeats
+
+    repeats = dict.fromkeys(calls, 1)
+    for name, call in calls.items():
+        seconds(call, 2)  # compiles
+        if device == "cuda":
+            repeats[name] += int(SECONDS_PER_ROUND / seconds(call, 3))
+    rounds = [{n: seconds(call, repeats[n]) for n, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: 1e3 * statistics.median(times[name] for times in rounds) for name in calls}
+
+
+def device_milliseconds(call: Callable[[], object], device: str) -> float:
+    """The median time of a call with no Python in it: on a GPU, replayed from a CUDA graph."""
+    if device != "cuda":
+        return milliseconds({"": call}, device)[""]
+    from triton.testing import do_bench_cudagraph
+
+    return do_bench_cudagraph(call, rep=2, return_mode="median")
