@@ -77,6 +77,8 @@ def trainer_times(
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(module, iter(torch.randint(sizes["vocab_size"], (WARM_UP_STEPS + TIMED_STEPS, *batch))))
+        ).fit(
+            module, iter(torch.randint(sizes["vocab_size"], (WARM_UP_STEPS + TIMED_STEPS, *batch)))
+        )
         steps = [end - start for start, end in pairwise(meter.starts[WARM_UP_STEPS:])]
         yield contender, {"ms": 1e3 * statistics.median(steps), "saved GB": meter.saved_bytes / 1e9}

@@ -41,7 +41,9 @@ def _reachable_code(cls: type) -> Iterator[CodeType]:
     pending, seen = ["forward"], {"forward"}
     while pending:
         method = inspect.getattr_static(cls, pending.pop(), None)
-        if inspect.isfunction(method) and (code := getattr(inspect.unwrap(method), "__code__", None)):
+        if inspect.isfunction(method) and (
+            code := getattr(inspect.unwrap(method), "__code__", None)
+        ):
             yield code
             fresh = {name for name in code.co_names if not hasattr(nn.Module, name)} - seen
             seen |= fresh

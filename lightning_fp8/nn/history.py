@@ -33,7 +33,9 @@ class AmaxHistory:
         self.names, self.recipe, self.emulate = list(layers), recipe, emulate
         # One row for each layer and operand.
         self._slots = torch.zeros(len(layers), len(OPERANDS), SLOT_SIZE, **_STATE_OPTIONS)
-        self._past = torch.zeros(len(layers), len(OPERANDS), recipe.history_length, **_STATE_OPTIONS)
+        self._past = torch.zeros(
+            len(layers), len(OPERANDS), recipe.history_length, **_STATE_OPTIONS
+        )
         self._start()
         for index, layer in enumerate(layers.values()):
             self.attach(layer, index)

@@ -91,7 +91,9 @@ class Recipe:
         if a.dtype == b.dtype == torch.float8_e5m2:
             return "e5m2 cannot be multiplied by e5m2"
         if (a.scaling in BLOCK_SCALINGS) != (b.scaling in BLOCK_SCALINGS):
-            return f"{a.scaling!r} scales cannot meet {b.scaling!r}, as blocks pair only with blocks"
+            return (
+                f"{a.scaling!r} scales cannot meet {b.scaling!r}, as blocks pair only with blocks"
+            )
         if a.scaling == b.scaling == "128x128":
             return "at most one of the two can have '128x128' scales"
         if "row" in (a.scaling, b.scaling) and b.dtype == torch.float8_e5m2:

@@ -14,7 +14,9 @@ SCALINGS = ["tensor", "row", "1x128", "128x128"]
 on_kernels = pytest.mark.routes("interpreted", "cuda")
 
 
-def quantize(x, scaling, dtype=E4M3, power_of_two=False, slot=None, wanted=(True, True), twin=False):
+def quantize(
+    x, scaling, dtype=E4M3, power_of_two=False, slot=None, wanted=(True, True), twin=False
+):
     maxima = None if scaling in BLOCK_SCALINGS else ops.amax(x, scaling, slot, twin)
     record = slot is not None
     return ops.cast(x, maxima, slot, record, dtype, scaling, power_of_two, *wanted, None, twin)
@@ -23,7 +25,10 @@ def quantize(x, scaling, dtype=E4M3, power_of_two=False, slot=None, wanted=(True
 def assert_matches_twin(x, scaling, **options):
     got = quantize(x, scaling, **options)
     expected = quantize(x, scaling, **options, twin=True)
-    for (data, scale), (true_data, true_scale) in ((got[:2], expected[:2]), (got[2:], expected[2:])):
+    for (data, scale), (true_data, true_scale) in (
+        (got[:2], expected[:2]),
+        (got[2:], expected[2:]),
+    ):
         if true_data is None:
             assert data is None
             continue

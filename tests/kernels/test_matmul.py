@@ -24,7 +24,11 @@ PAIRS = [
 
 def operand(rows, depth, scaling, device, dtype=E4M3):
     """Magnitudes that vary along both axes, so that a misplaced scale shows."""
-    x = torch.randn(rows, depth) * torch.logspace(-1, 0, depth) * torch.logspace(0, 1, rows)[:, None]
+    x = (
+        torch.randn(rows, depth)
+        * torch.logspace(-1, 0, depth)
+        * torch.logspace(0, 1, rows)[:, None]
+    )
     return *quantize(x.to(device), scaling, dtype, twin=True)[:2], scaling
 
 
@@ -46,7 +50,10 @@ def _any_gpu(request, monkeypatch):
     ],
 )
 def test_matches_twin(device, a_scaling, b_scaling, rows, cols, depth, a_format, dtype, biased):
-    a, b = operand(rows, depth, a_scaling, device, a_format), operand(cols, depth, b_scaling, device)
+    a, b = (
+        operand(rows, depth, a_scaling, device, a_format),
+        operand(cols, depth, b_scaling, device),
+    )
     bias = 10 * torch.randn(cols, device=device, dtype=dtype) if biased else None
     got = ops.matmul(*a, *b, bias, rows, dtype, False, False)
     assert got.dtype == dtype

@@ -71,7 +71,9 @@ def store_tile_scale(
     if SCALING == "tensor":
         tl.store(scale, tl.div_rn(1.0, multiplier), tl.program_id(0) == 0)
     else:
-        tl.store(scale + row_tile * square_scale_stride(cols) + col_tile, tl.div_rn(1.0, multiplier))
+        tl.store(
+            scale + row_tile * square_scale_stride(cols) + col_tile, tl.div_rn(1.0, multiplier)
+        )
 
 
 @triton.jit(do_not_specialize=["rows", "partials"])

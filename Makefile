@@ -1,0 +1,44 @@
+# Each target sets up what it needs, in .venv (newest torch) or .venv-oldest (oldest supported).
+PYTHON ?= python3
+UV := .venv-uv/bin/uv
+INSTALL = $(UV) pip install --quiet --python $(@D) --editable . --group dev
+PYTEST := -m pytest --quiet --numprocesses=auto --maxprocesses=8
+
+# Through the environment and unexpanded, so that any file name stays a file name.
+unexport TEXT
+export DEMO_TEXT := $(value TEXT)
+
+.PHONY: demo test test-oldest lint gpu-report
+
+demo: .venv/ready
+	.venv/bin/python examples/finetune.py $${DEMO_TEXT:+-- "$$DEMO_TEXT"}
+
+test: .venv/ready
+	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(PYTEST) --route=interpreted
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn --route=interpreted
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+gpu-report: .venv/ready
+	.venv/bin/python -m benchmarks.gpu_report
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+.venv/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(INSTALL)
+	touch $@
+
+.venv-oldest/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(INSTALL) 'torch==2.11.*'
+	touch $@
