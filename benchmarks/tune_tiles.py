@@ -1,4 +1,4 @@
-"""Times the memory-bound kernels over many tile shapes, to fill `lightning_fp8/kernels/tiles.py`."""
+"""Times the memory-bound kernels over many tile shapes, to fill `kernels/tiles.py`."""
 
 import itertools
 import multiprocessing

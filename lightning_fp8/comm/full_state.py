@@ -54,7 +54,7 @@ def shard_optimizer_state(state: dict[str, Any], optimizer: Optimizer) -> dict[s
 
 def _gather(value: Any) -> Any:
     if isinstance(value, DTensor):
-        whole = value.detach().full_tensor()
+        whole = value.full_tensor().detach()
         # A copy, since the gathered tensor can be a view of a padded one, or the live shard.
         return (whole if dist.get_rank() == 0 else whole.new_empty(0)).to("cpu", copy=True)
     return value.detach() if isinstance(value, Tensor) else value

@@ -23,7 +23,7 @@ def amax(x: Tensor, scaling: str, slot: Tensor | None) -> Tensor:
     maxima = empty_amax(x, scaling)
     if scaling == "row":
         magnitudes = x.abs()
-        return maxima.copy_(torch.cat([magnitudes.amax(0), magnitudes.amax(1)]))
+        return maxima.copy_(torch.cat([magnitudes.amax(axis).float() for axis in (0, 1)]))
     largest = _largest_magnitude(x)
     if slot is not None:
         largest = torch.where(slot[SLOT_AMAX] > 0, slot[SLOT_AMAX], largest)

@@ -133,9 +133,11 @@ class Fp8LinearFunction(torch.autograd.Function):
         if fp8_x:
             # Without `after=grad` the compiler moves this cast into forward and saves its result.
             _, _, w_t, w_scale_t = ops.cast(
-                weight, weight_maxima, ctx.weight_slot, False, plan.weight.dtype, plan.weight.scaling,
-                plan.power_of_two, False, True, grad, plan.emulate,
+                weight, weight_maxima, ctx.weight_slot, False, plan.weight.dtype,
+                plan.weight.scaling, plan.power_of_two, False, True, grad, plan.emulate,
             )  # fmt: skip
+            assert w_t is not None
+            assert w_scale_t is not None
             grad_x = ops.matmul(
                 g, g_scale, plan.grad.scaling, w_t, w_scale_t, plan.weight.scaling,
                 None, grad.shape[0], x_dtype, False, plan.emulate,

@@ -136,7 +136,7 @@ def _resize(slots: Tensor, past: Tensor, length: int) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _live_histories() -> weakref.WeakValueDictionary[int, AmaxHistory]:
-    """In the order of creation, which is the same on every rank. The first call hooks optimizers."""
+    """In creation order, which is the same on every rank. The first call hooks optimizers."""
     histories: weakref.WeakValueDictionary[int, AmaxHistory] = weakref.WeakValueDictionary()
 
     @torch.compiler.disable

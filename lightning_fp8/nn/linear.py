@@ -77,14 +77,15 @@ def _fp8_class(original: type[nn.Module]) -> type[Fp8Layer]:
     return type(f"Fp8{original.__name__}", (Fp8Layer, original), members)
 
 
-def _new_layer(original: type[nn.Module]) -> Fp8Layer:
+def _new_layer(original: type) -> Fp8Layer:
     return object.__new__(_fp8_class(original))
 
 
 def enable_fp8(module: nn.Module, recipe: Recipe, emulate: bool) -> Fp8Layer:
     """Makes `module` run in fp8, or changes its recipe if it already does."""
     if not isinstance(module, Fp8Layer):
-        module.__class__ = _fp8_class(type(module))
+        original: type = type(module)
+        module.__class__ = _fp8_class(original)
         assert isinstance(module, Fp8Layer)
         module.fp8_history = None
     module.fp8_recipe, module.fp8_plan = recipe, Plan.of(recipe, emulate)

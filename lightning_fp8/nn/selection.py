@@ -104,11 +104,11 @@ def _role(name: str, modules: dict[str, nn.Module]) -> str | None:
         if part == "router" or (beside_experts and (part in _ROUTER_NAMES or "router" in part)):
             return "MoE router"
     parent_name, _, own_name = name.rpartition(".")
-    parent = modules[parent_name]
+    parent: type = type(modules[parent_name])
     # The encoder layer reads weights only on its fused path, which conversion closes.
-    stock_encoder = type(parent).forward is nn.TransformerEncoderLayer.forward
-    if not stock_encoder and own_name in bypassed_children(type(parent)):
-        return f"used through its weight: {type(parent).__name__} does not call it on every path"
+    stock_encoder = modules[parent_name].__class__.forward is nn.TransformerEncoderLayer.forward
+    if not stock_encoder and own_name in bypassed_children(parent):
+        return f"used through its weight: {parent.__name__} does not call it on every path"
     return None
 
 
@@ -122,7 +122,7 @@ def _obstacle(layer: nn.Module, min_width: int) -> str | None:
     if stock is None or cls.forward not in (stock.forward, Fp8Layer.forward):
         return f"custom forward: {cls.__name__} has its own"
     weight = layer.weight
-    if nn.parameter.is_lazy(weight):
+    if isinstance(weight, nn.UninitializedParameter):
         return "lazy layer: run it once before converting"
     if not isinstance(weight, Tensor) or type(weight) not in (nn.Parameter, Tensor, DTensor):
         return f"unsupported weight: it is a {type(weight).__name__}"

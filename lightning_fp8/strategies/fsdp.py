@@ -64,7 +64,8 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         module = self.lightning_module
-        assert module is not None and self.accelerator is not None
+        assert module is not None
+        assert self.accelerator is not None
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting and not module.automatic_optimization:
             raise NotImplementedError(

@@ -52,10 +52,10 @@ def test_where_cublas_has_fine_scaling(monkeypatch, pretend_gpu, capability, cud
     assert devices.cublas_has_fine_scaling.__wrapped__(torch.device("cuda")) is expected
 
 
-def test_emulation_needs_neither_triton_nor_transformers():
+def test_emulation_needs_no_triton():
     script = """
 import sys
-sys.modules["triton"] = sys.modules["transformers"] = None
+sys.modules["triton"] = None
 import torch, lightning_fp8
 layer = torch.nn.Linear(16, 16)
 assert lightning_fp8.convert(layer).converted

@@ -1,4 +1,4 @@
-"""Every routine for products agrees with the twin, and the cuBLAS stand-in is as strict as cuBLAS."""
+"""Every product agrees with the twin, and the cuBLAS stand-in is as strict as cuBLAS."""
 
 import pytest
 import torch

@@ -27,13 +27,21 @@ def convert_like_hardware(array, source, target, _rounding):
 
 def repair():
     patch_tensor = interpreter._patch_lang_tensor
+    splat = interpreter.InterpreterBuilder.create_splat
 
     def patch_tensor_with_index(tensor, scope):
         # With a recent NumPy, Triton 3.6 cannot use a run-time value as a loop bound.
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda value: value.handle.data.item())
 
+    def splat_keeping_masks(builder, shape, value):
+        # Triton 3.9 spreads the result of a scalar comparison as integers, and refuses that mask.
+        spread = splat(builder, shape, value)
+        spread.data = spread.data.astype(value.data.dtype)
+        return spread
+
     assert callable(interpreter._convert_float)
+    interpreter.InterpreterBuilder.create_splat = splat_keeping_masks
     interpreter._convert_float = convert_like_hardware
     interpreter._patch_lang_tensor = patch_tensor_with_index
     np.seterr(all="ignore")
