@@ -43,7 +43,12 @@ LLAMA_3_8B = {
     "num_hidden_layers": 4,
     "vocab_size": 1024,
 }
-TINY_LLAMA = {**dict.fromkeys(LLAMA_3_8B, 1), "hidden_size": 32, "intermediate_size": 32}
+TINY_LLAMA = {
+    **dict.fromkeys(LLAMA_3_8B, 1),
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "vocab_size": 8,
+}
 
 
 def sections(tiny: bool) -> dict[str, tuple]:

@@ -1,6 +1,7 @@
 """A whole Trainer step on a stock Hugging Face Llama, with fused AdamW."""
 
 import gc
+import logging
 import statistics
 from collections.abc import Iterator
 from itertools import pairwise
@@ -52,6 +53,7 @@ def trainer_times(
     contenders: list[str],
 ) -> Iterator[tuple[str, dict]]:
     """A contender that ends in ", fp8_fsdp" runs under that strategy, on one process."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     for contender in contenders:
         gc.collect()
         torch.compiler.reset()

@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--recipe", default="tensorwise")
     parser.add_argument("--emulate", action="store_true", help="for a GPU without fp8")
-    parser.add_argument("--steps", type=positive, default=100 if on_gpu else 12)
+    parser.add_argument("--steps", type=positive, default=100 if on_gpu else 30)
     parser.add_argument("--length", type=positive, default=512 if on_gpu else 128, help="in tokens")
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--save", type=Path, help="where to write a checkpoint")
@@ -81,22 +81,23 @@ def main() -> None:
     torch.manual_seed(0)
     text = read_text(args.text)
     tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids
-    train, held_out = map(DataLoader, split(tokens, args.length, 32 if on_gpu else 8))
+    train, held_out = split(tokens, args.length, 32 if on_gpu else 8)
     model = LanguageModel(args.model, args.learning_rate)
     trainer = Trainer(
         plugins=[plugin],
         strategy="fp8_fsdp",
         accelerator="cuda" if on_gpu else "cpu",
         devices="auto" if on_gpu else 2,
-        max_steps=args.steps,
+        max_epochs=1,
         gradient_clip_val=1.0,
+        num_sanity_val_steps=0,
         logger=False,
         enable_checkpointing=False,
     )
-    (before,) = trainer.validate(model, held_out, verbose=False)
-    trainer.fit(model, train)
-    (after,) = trainer.validate(model, held_out, verbose=False)
-    trainer.print(f"Held-out loss: {before['held_out_loss']:.3f} -> {after['held_out_loss']:.3f}")
+    train = train[torch.arange(args.steps * trainer.world_size) % len(train)]
+    before = trainer.validate(model, DataLoader(held_out), verbose=False)[0]["held_out_loss"]
+    trainer.fit(model, DataLoader(train), DataLoader(held_out))
+    trainer.print(f"Held-out loss: {before:.3f} -> {trainer.callback_metrics['held_out_loss']:.3f}")
     if args.save:
         trainer.save_checkpoint(args.save, weights_only=True)
 

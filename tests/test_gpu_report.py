@@ -1,0 +1,44 @@
+"""The GPU report works before it meets a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from benchmarks import gpu_report
+from benchmarks.isolation import run_isolated
+
+
+def test_the_tiny_report_fills_every_section(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu_report", "--tiny", "--commit=abc"]
+    subprocess.run([*command, "--output", tmp_path], cwd=gpu_report.ROOT, check=True)
+    report = json.loads((tmp_path / "cpu.json").read_text())
+    assert report["commit"] == "abc"
+    assert report["versions"]["torchao"]
+    assert "passed" in report["tests"]["summary"]
+    for section in gpu_report.sections(tiny=True):
+        assert report[section]
+        assert all(max(figures.values()) > 0 for figures in report[section].values())
+    assert set(report["linear"]["48 x 32 x 64"]) > set(gpu_report.EAGER)
+
+
+def failing_benchmark(how):
+    yield "first", 1
+    {"raises": lambda: 1 / 0, "dies": lambda: os._exit(3), "hangs": lambda: time.sleep(600)}[how]()
+
+
+@pytest.mark.parametrize(
+    ("how", "seconds", "cause"),
+    [
+        ("raises", 120, "ZeroDivisionError"),
+        ("dies", 120, "exit code 3"),
+        ("hangs", 1, "out of time"),
+    ],
+)
+def test_a_failure_keeps_the_earlier_figures(how, seconds, cause):
+    figures = dict(run_isolated(f"{__name__}.failing_benchmark", (how,), seconds))
+    assert cause in figures.pop("error")
+    assert figures == {"first": 1} or how == "hangs"
