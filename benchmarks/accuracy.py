@@ -23,6 +23,8 @@ VARIANTS = {
     "tensorwise, e5m2 gradients": {"grad_format": "e5m2"},
     "backward only": {"high_precision": "output"},
     "backward only, e5m2 gradients": {"high_precision": "output", "grad_format": "e5m2"},
+    "rowwise, backward only": {"recipe": "rowwise", "high_precision": "output"},
+    "blockwise, backward only": {"recipe": "blockwise", "high_precision": "output"},
     "rowwise": {"recipe": "rowwise"},
     "blockwise": {"recipe": "blockwise"},
     "torchao tensorwise": {"torchao": "tensorwise"},
@@ -75,26 +77,28 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--sequences", type=int, default=16, help=f"of {CONTEXT} tokens each")
+    parser.add_argument("--batch", type=int, default=0, help="which sample of the text to use")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/accuracy.json"))
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     text = "\n".join(topics[name] for name in sorted(topics))
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text).input_ids, device=device)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text).input_ids).to(device)
     sequences = tokens.unfold(0, CONTEXT, CONTEXT)
-    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(args.batch))
     batch, *earlier = sequences[order].split(args.sequences)[: 1 + HISTORY_STEPS]
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
 
     reference = run(copy.deepcopy(model), batch)
-    results = {}
-    header = {"model": args.model, "tokens": batch.numel(), "device": device}
+    saved = json.loads(args.output.read_text()) if args.output.exists() else {}
+    sample = f"{args.model}, {batch.numel()} tokens, batch {args.batch}, {device}"
+    results = saved.setdefault(sample, {})
     for name in args.variants:
         results[name] = errors(run(variant_of(model, VARIANTS[name], earlier), batch), reference)
         print(name, results[name], flush=True)
-        args.output.write_text(json.dumps({**header, "variants": results}, indent=1) + "\n")
+        args.output.write_text(json.dumps(saved, indent=1) + "\n")
 
 
 if __name__ == "__main__":

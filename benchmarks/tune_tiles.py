@@ -23,7 +23,10 @@ def candidates(kernel: Kernel) -> list[Tile]:
     if kernel.layouts in ("amax", "plain"):
         sizes = [(128, 128), (64, 128), (32, 256), (32, 128), (8, 512), (16, 256)]
     groups = (1,) if kernel.layouts in ("amax", "plain") else (1, 8)
-    return [Tile(*size, *rest) for size, *rest in itertools.product(sizes, (4, 8), groups)]
+    free = [Tile(*size, *rest) for size, *rest in itertools.product(sizes, (4, 8), groups)]
+    # Two layouts take many registers, and a cap lets more tiles be in flight.
+    capped = [Tile(64, 128, 4, 1, 128), Tile(128, 128, 8, 1, 128), Tile(64, 64, 4, 1, 64)]
+    return free + capped if kernel.layouts == "both" else free
 
 
 def use(tile: Tile) -> None:

@@ -18,11 +18,13 @@ class Tile(NamedTuple):
 TENSOR_AMAX = Tile(32, 256, 8)
 # Every program of the cast reads all partial maxima, so they must stay few.
 AMAX_PROGRAMS = 512
-ROW_AMAX = Tile(128, 128, 8)
+ROW_AMAX = Tile(64, 128, 8)
 
 BLOCK_MATMUL = Tile(128, 128, 8, group=8)
 BLOCK_MATMUL_STAGES = 3
 
 
 def for_cast(scaling: str, plain: bool, transposed: bool, itemsize: int) -> Tile:
-    return Tile(128, 128, 8)
+    if scaling in ("1x128", "128x128"):
+        return Tile(128, 128, 8)
+    return Tile(64, 128, 4) if transposed else Tile(32, 256, 8)

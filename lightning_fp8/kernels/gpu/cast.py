@@ -107,11 +107,10 @@ def cast_kernel(
     col = col_tile * COLS + tl.arange(0, COLS)
     values = load_tile(x, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
     if slot is not None:
-        bits = magnitude_bits(values)
         if RECORD:
-            raise_to(slot + SLOT_SEEN, tl.max(bits), None)
-        # A remembered amax knows nothing of an inf, which would saturate unseen.
-        values = tl.where(bits == INF_BITS, float("nan"), values)
+            raise_to(slot + SLOT_SEEN, tl.max(magnitude_bits(values)), None)
+        # A remembered amax knows nothing of an inf, which would saturate unseen. This makes it NaN.
+        values = tl.fma(values, tl.zeros_like(values), values)
 
     ONE_SCALE: tl.constexpr = SCALING == "tensor" or SCALING == "128x128"
     if ONE_SCALE:
