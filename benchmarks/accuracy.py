@@ -17,7 +17,7 @@ from benchmarks.peers import convert_torchao
 from lightning_fp8 import convert
 
 CONTEXT = 512
-HISTORY_STEPS = 2
+HISTORY_STEPS = 1
 VARIANTS = {
     "tensorwise": {},
     "tensorwise, e5m2 gradients": {"grad_format": "e5m2"},
@@ -29,12 +29,11 @@ VARIANTS = {
     "blockwise": {"recipe": "blockwise"},
     "torchao tensorwise": {"torchao": "tensorwise"},
     "torchao rowwise": {"torchao": "rowwise"},
-    "delayed, margin 0": {"recipe": "delayed", "margin": 0},
-    "delayed, margin 1": {"recipe": "delayed", "margin": 1},
+    "delayed": {"recipe": "delayed"},
     "tensorwise, power of two": {"power_of_two": True},
     "rowwise, power of two": {"recipe": "rowwise", "power_of_two": True},
     "blockwise, power of two": {"recipe": "blockwise", "power_of_two": True},
-    "delayed, power of two": {"recipe": "delayed", "margin": 0, "power_of_two": True},
+    "delayed, power of two": {"recipe": "delayed", "power_of_two": True},
 }
 
 

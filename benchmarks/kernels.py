@@ -26,15 +26,16 @@ class Kernel(NamedTuple):
         return f"{self.scaling}, {self.layouts}, {str(self.dtype).removeprefix('torch.')}"
 
     def bind(self, x: Tensor) -> Callable[[], object]:
+        scaling = self.scaling
         if self.layouts == "amax":
-            return partial(ops.amax, x, self.scaling, None, False)
-        scaling, slot = self.scaling, None
+            return partial(ops.amax, x, scaling, False)
+        wanted = LAYOUTS[self.layouts]
         if scaling == "delayed":
-            scaling, slot = "tensor", torch.zeros(SLOT_SIZE, device=x.device)
-            slot[SLOT_AMAX] = 8
-        maxima = None if scaling in BLOCK_SCALINGS else ops.amax(x, scaling, slot, False)
-        options = slot is not None, E4M3, scaling, False, *LAYOUTS[self.layouts], None, False
-        return partial(ops.cast, x, maxima, slot, *options)
+            slot = torch.zeros(SLOT_SIZE, device=x.device)
+            slot[SLOT_AMAX] = 16
+            return partial(ops.cast_delayed, x, slot, True, E4M3, False, *wanted, False)
+        maxima = None if scaling in BLOCK_SCALINGS else ops.amax(x, scaling, False)
+        return partial(ops.cast, x, maxima, E4M3, scaling, False, *wanted, None, False)
 
     def terabytes_per_second(self, x: Tensor) -> float:
         moved = x.nbytes + x.numel() * sum(LAYOUTS.get(self.layouts, ()))

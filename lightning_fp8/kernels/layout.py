@@ -18,6 +18,8 @@ SMALLEST_AMAX = 2.0**-100
 
 # Delayed scaling keeps one "slot" of four floats for each operand. An amax of 0 means "none yet".
 SLOT_AMAX, SLOT_SEEN, SLOT_CURSOR, SLOT_SIZE = 0, 1, 2, 4
+# A remembered amax serves if it is from 1 to this many times the true one.
+WIDEST_HEADROOM = 16
 
 # The data and scale of a matrix, then those of its transpose; None for a layout not asked for.
 # Each is contiguous along the axis to be reduced, and its values are `data * scale`.

@@ -48,32 +48,24 @@ def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Fun
 
 
 @_operator(
-    "(Tensor x, str scaling, Tensor? slot, bool emulate) -> Tensor",
-    lambda x, scaling, slot, emulate: empty_amax(x, scaling),
+    "(Tensor x, str scaling, bool emulate) -> Tensor",
+    lambda x, scaling, emulate: empty_amax(x, scaling),
 )
-def amax(x: Tensor, scaling: str, slot: Tensor | None, emulate: bool, /) -> Tensor:
-    """The maxima that `cast` needs for "tensor" and "row" scaling.
-
-    If `slot` remembers an amax, that stands in for the measured one and `x` is not read.
-    """
-    return _route(x, emulate).amax(x, scaling, slot)
+def amax(x: Tensor, scaling: str, emulate: bool, /) -> Tensor:
+    """The maxima that `cast` needs for "tensor" and "row" scaling."""
+    return _route(x, emulate).amax(x, scaling)
 
 
-# The write to `slot` is not declared. No graph reads what it records, and the compiler refuses
-# mutations in backward.
 @_operator(
-    "(Tensor x, Tensor? maxima, Tensor? slot, bool record, ScalarType dtype, str scaling, "
-    "bool power_of_two, bool plain, bool transposed, Tensor? after, bool emulate) "
-    "-> (Tensor?, Tensor?, Tensor?, Tensor?)",
-    lambda x, maxima, slot, record, dtype, scaling, power_of_two, plain, transposed, *_: (
-        empty_layouts(x, dtype, scaling, plain, transposed)
+    "(Tensor x, Tensor? maxima, ScalarType dtype, str scaling, bool power_of_two, bool plain, "
+    "bool transposed, Tensor? after, bool emulate) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    lambda x, maxima, dtype, scaling, power_of_two, plain, transposed, *_: empty_layouts(
+        x, dtype, scaling, plain, transposed
     ),
 )
 def cast(
     x: Tensor,
     maxima: Tensor | None,
-    slot: Tensor | None,
-    record: bool,
     dtype: torch.dtype,
     scaling: str,
     power_of_two: bool,
@@ -83,13 +75,40 @@ def cast(
     emulate: bool,
     /,
 ) -> Layouts:
-    """Casts `x`, its transpose or both to fp8. With `record`, notes the true amax in `slot`.
+    """Casts `x`, its transpose or both to fp8.
 
     `after` is never read. It keeps the compiler from running this cast before that tensor exists.
     """
-    return _route(x, emulate).cast(
-        x, maxima, slot, record, dtype, scaling, power_of_two, plain, transposed
-    )
+    return _route(x, emulate).cast(x, maxima, dtype, scaling, power_of_two, plain, transposed)
+
+
+# The write to `slot` is not declared. No graph reads what it records, and the compiler refuses
+# mutations in backward.
+@_operator(
+    "(Tensor x, Tensor slot, bool record, ScalarType dtype, bool power_of_two, bool plain, "
+    "bool transposed, bool emulate) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    lambda x, slot, record, dtype, power_of_two, plain, transposed, emulate: (
+        x.new_empty(2, dtype=torch.float32),
+        *empty_layouts(x, dtype, "tensor", plain, transposed),
+    ),
+)
+def cast_delayed(
+    x: Tensor,
+    slot: Tensor,
+    record: bool,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    plain: bool,
+    transposed: bool,
+    emulate: bool,
+    /,
+) -> tuple[Tensor, *Layouts]:
+    """Casts in one read with the amax that `slot` remembers, or in two if that is far off.
+
+    It also returns maxima with which `cast` gives the same bytes. With `record`, it notes the true
+    amax in `slot`.
+    """
+    return _route(x, emulate).cast_delayed(x, slot, record, dtype, power_of_two, plain, transposed)
 
 
 @_operator(

@@ -18,6 +18,7 @@ class Tile(NamedTuple):
 TENSOR_AMAX = Tile(32, 256, 8)
 # Every program of the cast reads all partial maxima, so they must stay few.
 AMAX_PROGRAMS = 512
+REPAIR_PROGRAMS = 1024
 ROW_AMAX = Tile(64, 128, 8)
 
 BLOCK_MATMUL = Tile(128, 128, 8, group=8)

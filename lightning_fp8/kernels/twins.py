@@ -10,6 +10,7 @@ from lightning_fp8.kernels.layout import (
     SLOT_CURSOR,
     SLOT_SEEN,
     SMALLEST_AMAX,
+    WIDEST_HEADROOM,
     Layouts,
     ceil_div,
     empty_amax,
@@ -19,22 +20,17 @@ from lightning_fp8.kernels.layout import (
 _EXPONENT_BITS = 0x7F800000
 
 
-def amax(x: Tensor, scaling: str, slot: Tensor | None) -> Tensor:
+def amax(x: Tensor, scaling: str) -> Tensor:
     maxima = empty_amax(x, scaling)
     if scaling == "row":
         magnitudes = x.abs()
         return maxima.copy_(torch.cat([magnitudes.amax(axis).float() for axis in (0, 1)]))
-    largest = _largest_magnitude(x)
-    if slot is not None:
-        largest = torch.where(slot[SLOT_AMAX] > 0, slot[SLOT_AMAX], largest)
-    return maxima.copy_(largest)
+    return maxima.copy_(_largest_magnitude(x))
 
 
 def cast(
     x: Tensor,
     maxima: Tensor | None,
-    slot: Tensor | None,
-    record: bool,
     dtype: torch.dtype,
     scaling: str,
     power_of_two: bool,
@@ -42,11 +38,6 @@ def cast(
     transposed: bool,
 ) -> Layouts:
     layouts = data, scale, data_t, scale_t = empty_layouts(x, dtype, scaling, plain, transposed)
-    if slot is not None:
-        if record:
-            # Through `.data`, as the kernel does not bump the version either.
-            slot.data[SLOT_SEEN] = slot[SLOT_SEEN].maximum(_largest_magnitude(x))
-        x = x.masked_fill(x.isinf(), torch.nan)
     row_amax = col_amax = None
     if maxima is not None and scaling == "tensor":
         row_amax = col_amax = maxima.amax()
@@ -57,6 +48,24 @@ def cast(
     if data_t is not None and scale_t is not None:
         _fill(data_t, scale_t, x.T, col_amax, scaling, power_of_two)
     return layouts
+
+
+def cast_delayed(
+    x: Tensor,
+    slot: Tensor,
+    record: bool,
+    dtype: torch.dtype,
+    power_of_two: bool,
+    plain: bool,
+    transposed: bool,
+) -> tuple[Tensor, *Layouts]:
+    true, remembered = _largest_magnitude(x), slot[SLOT_AMAX]
+    served = (true <= remembered) & (remembered <= true * WIDEST_HEADROOM)
+    maxima = torch.stack([true, remembered.where(served, true)])
+    if record:
+        # Through `.data`, as the kernel does not bump the version either.
+        slot.data[SLOT_SEEN] = slot[SLOT_SEEN].maximum(true)
+    return maxima, *cast(x, maxima, dtype, "tensor", power_of_two, plain, transposed)
 
 
 def matmul(

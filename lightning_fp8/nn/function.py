@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_fp8.kernels import ops
-from lightning_fp8.kernels.layout import BLOCK_SCALINGS, Layouts
+from lightning_fp8.kernels.layout import BLOCK_SCALINGS
 from lightning_fp8.nn.recipe import Operand, Recipe
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -64,7 +64,8 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, slots
         out = Fp8LinearFunction.apply(flat, weight, bias, plan, dtype, *slots)
     else:
         out = _forward(flat, weight, bias, plan, dtype, slots, False, False, False)[0]
-    return out.view(*x.shape[:-1], out_features)
+    # As in torch's own matmul. Changing a real view in place would drop FSDP2's backward hook.
+    return torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], out_features))
 
 
 def _output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
@@ -106,8 +107,8 @@ class Fp8LinearFunction(torch.autograd.Function):
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         out, *saved = _forward(x, weight, bias, plan, dtype, slots, True, needs_x, needs_weight)
         ctx.save_for_backward(*saved, weight if needs_x else None)
-        # Not saved tensors: hooks may copy those, and backward has to write to these very ones.
-        ctx.weight_slot, ctx.grad_slot = weight_slot, grad_slot
+        # Not a saved tensor: hooks may copy those, and backward has to write to this very one.
+        ctx.grad_slot = grad_slot
         ctx.plan = plan
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return out
@@ -125,7 +126,7 @@ class Fp8LinearFunction(torch.autograd.Function):
         plan, slot = ctx.plan, ctx.grad_slot
         fp8_x = needs_x and plan.high_precision != "grad_input"
         fp8_weight = needs_weight and plan.high_precision != "grad_weight"
-        _, (g, g_scale, g_t, g_scale_t) = _quantize(
+        _, g, g_scale, g_t, g_scale_t = _quantize(
             grad, plan.grad, plan, slot, True, fp8_x, fp8_weight
         )
 
@@ -133,8 +134,8 @@ class Fp8LinearFunction(torch.autograd.Function):
         if fp8_x:
             # Without `after=grad` the compiler moves this cast into forward and saves its result.
             _, _, w_t, w_scale_t = ops.cast(
-                weight, weight_maxima, ctx.weight_slot, False, plan.weight.dtype,
-                plan.weight.scaling, plan.power_of_two, False, True, grad, plan.emulate,
+                weight, weight_maxima, plan.weight.dtype, plan.weight.scaling,
+                plan.power_of_two, False, True, grad, plan.emulate,
             )  # fmt: skip
             assert w_t is not None
             assert w_scale_t is not None
@@ -170,14 +171,14 @@ def _forward(
     """The output, then what backward needs: the transposed input, its scale, the weight's amax."""
     fp8_output = plan.high_precision != "output"
     keep_fp8 = needs_weight and plan.high_precision != "grad_weight"
-    _, (a, a_scale, x_t, x_scale_t) = _quantize(
+    _, a, a_scale, x_t, x_scale_t = _quantize(
         x, plan.input, plan, slots.input, record, fp8_output, keep_fp8
     )
     if needs_weight and not keep_fp8:
         x_t = x.to(dtype).T
     bias = None if bias is None else bias.to(dtype).contiguous()
     if fp8_output:
-        weight_maxima, (b, b_scale, _, _) = _quantize(
+        weight_maxima, b, b_scale, _, _ = _quantize(
             weight, plan.weight, plan, slots.weight, record, True, False
         )
         out = ops.matmul(
@@ -185,15 +186,15 @@ def _forward(
             bias, x.shape[0], dtype, plan.fast_accumulation, plan.emulate,
         )  # fmt: skip
     else:
-        weight_maxima = _maxima(weight, plan.weight, plan, None) if needs_x else None
+        weight_maxima = _maxima(weight, plan.weight, plan) if needs_x else None
         out = F.linear(x.to(dtype), weight.to(dtype), bias)
     return out, x_t, x_scale_t, weight_maxima if needs_x else None
 
 
-def _maxima(x: Tensor, operand: Operand, plan: Plan, slot: Tensor | None) -> Tensor | None:
+def _maxima(x: Tensor, operand: Operand, plan: Plan) -> Tensor | None:
     if operand.scaling in BLOCK_SCALINGS:
         return None  # the cast finds these by itself
-    return ops.amax(x, operand.scaling, slot, plan.emulate)
+    return ops.amax(x, operand.scaling, plan.emulate)
 
 
 def _quantize(
@@ -204,12 +205,14 @@ def _quantize(
     record: bool,
     plain: bool,
     transposed: bool,
-) -> tuple[Tensor | None, tuple[Any, ...]]:
+) -> tuple[Any, ...]:
+    """The maxima of `x`, then its layouts."""
     if not (plain or transposed):
-        return None, (None, None, None, None)
-    maxima = _maxima(x, operand, plan, slot)
-    layouts: Layouts = ops.cast(
-        x, maxima, slot, record and slot is not None, operand.dtype, operand.scaling,
-        plan.power_of_two, plain, transposed, None, plan.emulate,
-    )  # fmt: skip
-    return maxima, layouts
+        return None, None, None, None, None
+    options = plan.power_of_two, plain, transposed
+    if slot is not None:
+        return ops.cast_delayed(x, slot, record, operand.dtype, *options, plan.emulate)
+    maxima = _maxima(x, operand, plan)
+    return maxima, *ops.cast(
+        x, maxima, operand.dtype, operand.scaling, *options, None, plan.emulate
+    )

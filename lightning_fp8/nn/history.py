@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 STATE_VERSION = 1
 
 
+def check_version(version: int) -> None:
+    if version > STATE_VERSION:
+        raise ValueError(
+            f"This fp8 state has format version {version}, and this release reads up to "
+            f"{STATE_VERSION}. Upgrade lightning_fp8."
+        )
+
+
 class AmaxHistory:
     """Moves by itself after each step of an optimizer that trains its layers.
 
@@ -44,6 +52,8 @@ class AmaxHistory:
     def _start(self) -> None:
         # Set by front ends whose ranks step together, so that one rank's history serves them all.
         self.process_group: dist.ProcessGroup | None = None
+        # Set by front ends that know which optimizers belong to the run.
+        self.optimizers: list[Optimizer] | None = None
         # Weak, or the layers and their weights would outlive the model until a garbage collection.
         self._layers: weakref.WeakValueDictionary[int, Fp8Layer] = weakref.WeakValueDictionary()
         _live_histories()[id(self)] = self
@@ -62,10 +72,6 @@ class AmaxHistory:
                 if getattr(layer, "fp8_history", None) is self:
                     self.attach(layer, index)
 
-    def forget(self, index: int) -> None:
-        """Makes one layer measure its scales until the next step, as on the first."""
-        self._slots.data[index] = self._past.data[index] = 0
-
     def advance(self) -> None:
         if self.process_group is not None:
             # As integers, so that a NaN on one rank wins on all.
@@ -76,10 +82,12 @@ class AmaxHistory:
 
     def after_step_of(self, optimizer: Optimizer) -> None:
         layers = list(self._layers.values())
-        trainable = {id(layer.weight) for layer in layers if layer.weight.requires_grad}
+        trainable = {id(p) for layer in layers for p in layer.parameters(False) if p.requires_grad}
         stepped = (id(param) for group in optimizer.param_groups for param in group["params"])
-        # Frozen layers, as under LoRA, have no optimizer of their own and follow any.
         if trainable and trainable.isdisjoint(stepped):
+            return
+        # Frozen layers, as under LoRA, have no optimizer of their own and follow any of the run's.
+        if not trainable and self.optimizers is not None and optimizer not in self.optimizers:
             return
         if trainable and not any(layer.training for layer in layers):
             warnings.warn(
@@ -98,12 +106,8 @@ class AmaxHistory:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores layers by name; the others start afresh. Call it after loading the weights."""
-        if state["version"] > STATE_VERSION:
-            raise ValueError(
-                f"This amax history has format version {state['version']}, and this release reads "
-                f"up to {STATE_VERSION}. Upgrade lightning_fp8."
-            )
+        """Restores layers by name; the others start afresh."""
+        check_version(state["version"])
         slots, past = state["slots"].cpu(), state["history"].cpu()
         if past.shape[-1] != self.recipe.history_length:
             slots, past = _resize(slots, past, self.recipe.history_length)
@@ -115,7 +119,8 @@ class AmaxHistory:
             target[ours] = source[theirs].to(target.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_layers", "process_group")}
+        live = ("_layers", "process_group", "optimizers")
+        return {name: value for name, value in vars(self).items() if name not in live}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fp8.nn.function import NO_SLOTS, Plan, Slots, fp8_linear
-from lightning_fp8.nn.history import AmaxHistory
+from lightning_fp8.nn.history import STATE_VERSION, AmaxHistory, check_version
 from lightning_fp8.nn.recipe import Recipe
 
 
@@ -51,17 +51,20 @@ class Fp8Layer(nn.Module):
             self.fp8_history.move_to(self.weight.device)
         return self
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        if self.fp8_history is not None and f"{prefix}weight" in state_dict:
-            # Scales remembered from other weights could clip these.
-            self.fp8_history.forget(self.fp8_index)
-
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The class is made at run time, so pickle cannot find it by name.
         return _new_layer, (self._original_class,), self.__getstate__()
 
+    # A pickled model is a checkpoint too, so it holds nothing that can be derived.
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**super().__getstate__(), "fp8_version": STATE_VERSION}
+        state["fp8_emulate"] = state.pop("fp8_plan").emulate
+        state.pop("fp8_slots", None)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state.pop("fp8_version"))
+        state["fp8_plan"] = Plan.of(state["fp8_recipe"], state.pop("fp8_emulate"))
         super().__setstate__(state)
         if self.fp8_history is not None:
             self.fp8_history.attach(self, self.fp8_index)

@@ -1,12 +1,13 @@
 """Recipes: how each operand of a linear layer's three products is scaled and rounded."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-from lightning_fp8.kernels.layout import BLOCK_SCALINGS, Scaling
+from lightning_fp8.kernels.layout import BLOCK_SCALINGS, WIDEST_HEADROOM, Scaling
 
 Format = Literal["e4m3", "e5m2"]
 Product = Literal["output", "grad_input", "grad_weight"]
@@ -20,7 +21,8 @@ PRODUCTS = {
     "grad_weight": ("grad", "input"),
 }
 _LONGEST_HISTORY = 4096
-_LARGEST_MARGIN = 16
+# With more, the remembered amax would seldom serve.
+_LARGEST_MARGIN = int(math.log2(WIDEST_HEADROOM)) - 1
 
 
 class Operand(NamedTuple):
@@ -121,7 +123,7 @@ def _check_choice(name: str, value: object, choices: Collection[object]) -> None
 
 RECIPES = {
     "tensorwise": Recipe(),
-    "delayed": Recipe(history_length=1024),
+    "delayed": Recipe(history_length=16, margin=1),
     "rowwise": Recipe(input_scaling="row", weight_scaling="row", grad_scaling="row"),
     "blockwise": Recipe(input_scaling="1x128", weight_scaling="128x128", grad_scaling="1x128"),
 }

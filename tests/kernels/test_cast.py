@@ -11,15 +11,18 @@ from tests.support.helpers import assert_equal, decibels
 
 E4M3, E5M2 = FORMATS = torch.float8_e4m3fn, torch.float8_e5m2
 SCALINGS = ["tensor", "row", "1x128", "128x128"]
+BOTH = True, True
 on_kernels = pytest.mark.routes("interpreted", "cuda")
 
 
-def quantize(
-    x, scaling, dtype=E4M3, power_of_two=False, slot=None, wanted=(True, True), twin=False
-):
-    maxima = None if scaling in BLOCK_SCALINGS else ops.amax(x, scaling, slot, twin)
-    record = slot is not None
-    return ops.cast(x, maxima, slot, record, dtype, scaling, power_of_two, *wanted, None, twin)
+def quantize(x, scaling, dtype=E4M3, power_of_two=False, amax=None, wanted=BOTH, twin=False):
+    """`amax` is the one to scale for, or under "delayed" the one that is remembered."""
+    maxima = None if amax is None else torch.tensor([amax, 0.0, 0, 0], device=x.device)
+    if scaling == "delayed":
+        return ops.cast_delayed(x, maxima, True, dtype, power_of_two, *wanted, twin)[1:]
+    if amax is None and scaling not in BLOCK_SCALINGS:
+        maxima = ops.amax(x, scaling, twin)
+    return ops.cast(x, maxima, dtype, scaling, power_of_two, *wanted, None, twin)
 
 
 def assert_matches_twin(x, scaling, **options):
@@ -69,7 +72,7 @@ def matrices(draw):
 
 
 @on_kernels
-@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("scaling", [*SCALINGS, "delayed"])
 @given(
     matrix=matrices(),
     dtype=st.sampled_from(FORMATS),
@@ -79,15 +82,18 @@ def matrices(draw):
 def test_any_shape_strides_and_values(device, scaling, matrix, dtype, power_of_two, wanted):
     values, view = matrix
     x = view(values.to(device))
-    assert_matches_twin(x, scaling, dtype=dtype, power_of_two=power_of_two, wanted=wanted)
+    amax = 8 if scaling == "delayed" else None
+    assert_matches_twin(
+        x, scaling, dtype=dtype, power_of_two=power_of_two, wanted=wanted, amax=amax
+    )
 
 
 @on_kernels
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_every_bf16_value_rounds_and_saturates(device, dtype):
-    slot = torch.zeros(4, device=device)
-    slot[SLOT_AMAX] = torch.finfo(dtype).max
-    assert_matches_twin(every_finite_bf16(device), "tensor", dtype=dtype, slot=slot)
+    assert_matches_twin(
+        every_finite_bf16(device), "tensor", dtype=dtype, amax=torch.finfo(dtype).max
+    )
 
 
 @pytest.mark.routes("interpreted")
@@ -121,17 +127,32 @@ def test_amax_programs_walk_many_tiles(device, monkeypatch):
     for row, col in ((0, 0), (100, 300), (199, 527)):
         x = torch.randn(200, 528, device=device)
         x[row, col] = -77
-        assert ops.amax(x, "tensor", None, False).max() == 77
+        assert ops.amax(x, "tensor", False).max() == 77
 
 
-def test_a_slot_supplies_the_scale_and_records_the_amax(device):
+@pytest.mark.parametrize(
+    ("remembered", "true", "used"),
+    [
+        (200, 100, 200),
+        (1600, 100, 1600),
+        (1601, 100, 100),
+        (99, 100, 100),
+        (0, 100, 100),
+        (200, torch.inf, torch.inf),
+        (200, torch.nan, torch.nan),
+    ],
+)
+def test_a_remembered_amax_is_used_only_where_it_serves(
+    device, monkeypatch, remembered, true, used
+):
+    monkeypatch.setattr(tiles, "REPAIR_PROGRAMS", 3)
     x, slot = torch.randn(200, 144, device=device), torch.zeros(4, device=device)
-    x[150, 3], slot[SLOT_AMAX] = -100, 14
-    data, scale, _, _ = quantize(x, "tensor", slot=slot)
-    assert (scale.item(), data.float()[150, 3].item()) == (14 / 448, -448)
-    assert slot[SLOT_SEEN] == 100
-    quantize(x / 2, "tensor", slot=slot)
-    assert slot[SLOT_SEEN] == 100
+    x[150, 3], slot[SLOT_AMAX] = -true, remembered
+    maxima, *layouts = ops.cast_delayed(x, slot, True, E4M3, False, *BOTH, False)
+    expected = quantize(x, "tensor", amax=used)
+    assert_equal([tensor.float() for tensor in layouts], [tensor.float() for tensor in expected])
+    ops.cast_delayed(x / 2, slot, True, E4M3, False, *BOTH, False)
+    assert_equal([maxima.max().item(), slot[SLOT_SEEN].item()], [float(used), float(true)])
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)

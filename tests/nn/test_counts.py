@@ -8,7 +8,7 @@ from tests.support.counting import count_traffic, saved_for_backward
 from tests.support.helpers import fp8_copy, output_and_grads
 
 # Launches and MiB besides the three products, at 1024 cubed.
-BUDGETS = {"tensorwise": (7, 21), "delayed": (7, 15), "rowwise": (10, 24), "blockwise": (4, 15)}
+BUDGETS = {"tensorwise": (7, 21), "delayed": (10, 15), "rowwise": (10, 24), "blockwise": (4, 15)}
 
 
 def bf16_case(recipe, size, device):
@@ -21,7 +21,7 @@ def test_launches_and_traffic(monkeypatch, recipe):
     _, layer, x = bf16_case(recipe, 1024, "cpu")
     grad = torch.randn_like(x)
     if recipe == "delayed":
-        output_and_grads(layer, x[:16], grad[:16])
+        output_and_grads(layer, x[:64], grad[:64])
         torch.optim.SGD(layer.parameters(), lr=0).step()
     with count_traffic(monkeypatch) as traffic:
         output_and_grads(layer, x, grad)

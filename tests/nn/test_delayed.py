@@ -48,7 +48,20 @@ def test_the_scale_comes_from_the_window_and_the_margin(device):
     run = Run(device, margin=1)
     assert [run.step(size) for size in (2, 8, 4, 1, 1, 1)] == [4, 16, 16, 16, 8, 2]
     layer = run.model[0]
-    assert_equal(layer(100 * run.x.sign()), layer(2 * run.x.sign()))
+    # Adding a larger row leaves the scale alone, as it would not under tensorwise.
+    assert_equal(layer(torch.cat([run.x, 1.7 * run.x]))[:8], layer(run.x))
+
+
+@pytest.mark.parametrize("jump", [1e-6, 1e6])
+def test_a_sudden_change_of_magnitude_costs_no_accuracy(device, jump):
+    plain, (x, grad) = nn.Linear(32, 32, device=device), torch.randn(2, 9, 32, device=device)
+    delayed = fp8_copy(plain, "delayed")
+    output_and_grads(delayed, x, grad)
+    torch.optim.SGD(delayed.parameters(), lr=0).step()
+    for layer in (plain, delayed):
+        layer.weight.data *= jump
+    later = jump * x, jump * grad
+    assert_equal(output_and_grads(delayed, *later), output_and_grads(fp8_copy(plain), *later))
 
 
 def test_one_move_per_step_whatever_the_reuse(device):
@@ -147,14 +160,6 @@ def test_a_resumed_loop_matches_an_unbroken_one(device, tmp_path):
     assert_equal(resumed.tensors(), run.tensors())
 
 
-def test_loading_other_weights_forgets_the_history(device):
-    run = Run(device)
-    run.step(1)
-    run.model.load_state_dict({k: 100 * v for k, v in run.model.state_dict().items()})
-    layer = run.model[0]
-    assert decibels(layer(run.x), run.x @ layer.weight.T + layer.bias) > 25
-
-
 def test_converting_again_keeps_the_history(device):
     run = Run(device)
     run.step(4)
@@ -171,6 +176,13 @@ def test_format_version_1_loads_into_another_length_and_model(length, expected):
     assert [run.step(1) for _ in expected] == expected
     with pytest.raises(ValueError, match="Upgrade lightning_fp8"):
         run.history.load_state_dict({**state, "version": 2})
+
+
+def test_a_model_pickled_in_format_version_1_loads():
+    # `Run("cpu").model` after a step of size 4, with its output for `Run.x`. Never regenerated.
+    model, output = torch.load(Path(__file__).with_name("model_v1.pt"), weights_only=False)
+    torch.testing.assert_close(model(Run("cpu").x), output)
+    assert Run("cpu", model).step(1) == 4
 
 
 def test_a_dropped_model_is_freed_at_once():

@@ -1,6 +1,7 @@
 """Exact counts of launches, bytes moved and bytes saved for backward."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,8 @@ class CountTorchOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        if not (self.paused or op.is_view or "empty" in op.name() or op.namespace == "profiler"):
+        free = op.is_view or op.namespace == "profiler" or re.search("empty|view", op.name())
+        if not (self.paused or free):
             tensors = {id(t): t for t in tree_leaves((args, result)) if torch.is_tensor(t)}
             self.traffic.launches += 1
             self.traffic.bytes += sum(t.nbytes for t in tensors.values())

@@ -6,13 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_fp8.kernels import tiles
-from lightning_fp8.kernels.gpu.common import (
-    SLOT_AMAX,
-    as_float,
-    load_tile,
-    magnitude_bits,
-    raise_to,
-)
+from lightning_fp8.kernels.gpu.common import as_float, load_tile, magnitude_bits, raise_to
 from lightning_fp8.kernels.layout import ceil_div, empty_amax
 
 
@@ -20,7 +14,6 @@ from lightning_fp8.kernels.layout import ceil_div, empty_amax
 def tensor_amax_kernel(
     x: tl.tensor,
     partials: tl.tensor,
-    slot: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     row_stride: tl.tensor,
@@ -32,10 +25,6 @@ def tensor_amax_kernel(
     col_tiles = tl.cdiv(cols, COLS)
     tile_count = tl.cdiv(rows, ROWS) * col_tiles
     largest = tl.zeros((ROWS, COLS), tl.int32)
-    if slot is not None:
-        remembered = magnitude_bits(tl.load(slot + SLOT_AMAX))
-        largest += remembered
-        tile_count = tl.where(remembered > 0, 0, tile_count)
     for step in range(tl.program_id(0), tile_count, tl.num_programs(0)):
         # Backwards: the producer left the end in L2, and the cast will find the start there.
         index = tile_count - 1 - step
@@ -66,13 +55,13 @@ def row_amax_kernel(
     raise_to(maxima + cols + row, tl.max(bits, 1), row < rows)
 
 
-def amax(x: Tensor, scaling: str, slot: Tensor | None) -> Tensor:
+def amax(x: Tensor, scaling: str) -> Tensor:
     maxima = empty_amax(x, scaling)
     with torch.cuda.device_of(x):
         if scaling == "tensor":
             tile = tiles.TENSOR_AMAX
             tensor_amax_kernel[maxima.shape](
-                x, maxima, slot, *x.shape, *x.stride(), tile.rows, tile.cols, num_warps=tile.warps
+                x, maxima, *x.shape, *x.stride(), tile.rows, tile.cols, num_warps=tile.warps
             )
         else:
             tile = tiles.ROW_AMAX
