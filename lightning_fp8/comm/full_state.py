@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def gather_model(model: nn.Module) -> dict[str, Any]:
@@ -29,6 +30,23 @@ def gather_optimizer(optimizer: Optimizer) -> dict[str, Any]:
         for index, entries in sorted(state["state"].items())
     }
     return {**state, "state": per_param}
+
+
+def gather_leftovers(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Makes whole any shards that hooks and callbacks put into a checkpoint."""
+    counts = {
+        key: count
+        for key, entry in checkpoint.items()
+        if (count := sum(isinstance(leaf, DTensor) for leaf in tree_leaves(entry)))
+    }
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, counts)
+    if any(other != counts for other in by_rank):
+        raise RuntimeError(
+            f"The ranks put different sharded tensors into the checkpoint: {by_rank}. Each holds "
+            "only a part, so add them on every rank, and not on rank 0 alone."
+        )
+    return checkpoint | {key: tree_map_only(DTensor, _gather, checkpoint[key]) for key in counts}
 
 
 def shard_model_state(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:

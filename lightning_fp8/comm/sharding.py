@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
+from lightning_fp8.comm.lockstep import Lockstep
+from lightning_fp8.comm.units import Unit
 from lightning_fp8.nn.blocks import find_blocks
 
 _ROOT_ATTRIBUTE = "_fp8_sharding_root"
@@ -26,9 +28,42 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.module = model
+        self.blocks: list[Unit] = []
+        self.lockstep: Lockstep | None = None
+        self._storages: list[tuple[str, nn.Parameter, torch.UntypedStorage]] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        output = self.module(*args, **kwargs)
+        for name, shard, storage in self._storages:
+            if shard.untyped_storage() is not storage:
+                raise RuntimeError(
+                    f"`.data` of parameter {name!r} was assigned to, which has no effect on a "
+                    "sharded tensor. Write `param.data.copy_(value)` instead."
+                )
+        return output
+
+    def watch_shards(self) -> None:
+        """Call this once the shards are on their device."""
+        self._storages = [(n, p, p.untyped_storage()) for n, p in self.module.named_parameters()]
+
+    def keep_gathered(self, keep: bool) -> None:
+        """While all weights stay gathered, a step needs no other rank."""
+        for unit in (*(block.module for block in self.blocks), self):
+            assert isinstance(unit, FSDPModule)
+            if unit is not self:
+                unit.set_reshard_after_forward(not keep, recurse=False)
+            if keep:
+                unit.unshard()
+        if not keep:
+            self.reshard_all()
+            if self.lockstep is not None:
+                self.lockstep.restart()
+
+    def reshard_all(self) -> None:
+        """Only backward drops gathered weights by itself, and a kept one would go stale."""
+        for module in self.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
 
 def shard(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> Root:
@@ -38,21 +73,17 @@ def shard(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> Root:
         return root
     _refuse(model, lambda p: p.is_meta, _ON_META)
     _refuse(model, lambda p: p.ndim == 0, _SCALAR)
-    root = Root(model)
+    root, units = Root(model), []
     for unit in (*_independent_blocks(model), root):
         _copy_from_rank_zero(unit, device)
         if not isinstance(unit, FSDPModule):
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not root)
+            units.append(Unit(unit))
+    root.blocks = units[:-1]
+    root.lockstep = Lockstep(units) if mesh.size() > 1 else None
     # Not as an attribute, which would make the root a child of its own child.
     vars(model)[_ROOT_ATTRIBUTE] = root
     return root
-
-
-def reshard(root: nn.Module) -> None:
-    """Drops gathered weights. Only backward does so by itself, and a kept one would go stale."""
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 _ADDED_LATER = "was added after the model was sharded. Load a checkpoint into a new model instead"

@@ -1,5 +1,6 @@
-"""Launch shapes, chosen on an H100 with `python -m benchmarks.tune_tiles`.
+"""Launch shapes, chosen from the compiler's register counts and not yet timed on a GPU.
 
+`python -m benchmarks.tune_tiles` times the alternatives.
 None depends on the token count, so a new batch shape never compiles or tunes anything.
 """
 
@@ -25,7 +26,7 @@ BLOCK_MATMUL = Tile(128, 128, 8, group=8)
 BLOCK_MATMUL_STAGES = 3
 
 
-def for_cast(scaling: str, plain: bool, transposed: bool, itemsize: int) -> Tile:
+def for_cast(scaling: str, transposed: bool) -> Tile:
     if scaling in ("1x128", "128x128"):
         return Tile(128, 128, 8)
     return Tile(64, 128, 4) if transposed else Tile(32, 256, 8)

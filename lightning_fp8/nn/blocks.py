@@ -4,8 +4,6 @@ from collections import Counter
 
 from torch import nn
 
-_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
-
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost repeated modules that have parameters and children, by name, in order.
@@ -20,7 +18,9 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
         classes = Counter(type(child) for child in children.values() if _could_be_block(child))
         for name, child in children.items():
             repeated = _could_be_block(child) and classes[type(child)] > 1
-            if repeated and isinstance(module, _CONTAINERS):
+            # A dictionary with named entries holds alternatives, such as one head for each task.
+            numbered = isinstance(module, nn.ModuleDict) and name.isdigit()
+            if repeated and (numbered or isinstance(module, nn.ModuleList | nn.Sequential)):
                 blocks[prefix + name] = child
             elif "expert" not in name:
                 visit(child, f"{prefix}{name}.")

@@ -3,26 +3,34 @@
 import torch
 from torch import Tensor, nn
 
-_HALF_DTYPES = (torch.bfloat16, torch.float16)
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
-def upcast_to_fp32(model: nn.Module) -> set[str]:
-    """Upcasts in place, and returns the names of the tensors that it changed.
+def upcast_to_fp32(model: nn.Module, frozen_too: bool) -> dict[str, torch.dtype]:
+    """Upcasts in place, and returns the name and former dtype of each tensor that it changed.
 
-    Frozen matrices, such as the base of a LoRA model, keep their dtype: no update is lost in them.
+    Frozen matrices, such as the base of a LoRA model, need no upcast: no update is lost in them.
     """
-    changed: set[Tensor] = set()
+    changed: dict[Tensor, torch.dtype] = {}
     for module in model.modules():
-        params = [p for p in module.parameters(recurse=False) if p.requires_grad or p.ndim < 2]
-        if any(param.dtype in _HALF_DTYPES for param in params):
+        own = module.parameters(recurse=False)
+        params = [p for p in own if frozen_too or p.requires_grad or p.ndim < 2]
+        if any(param.dtype in HALF_DTYPES for param in params):
             # Operators such as batch norm want their statistics in the dtype of their weights.
             for tensor in (*params, *module.buffers(recurse=False)):
-                if tensor.dtype in _HALF_DTYPES:
-                    tensor.grad = None
+                if tensor.dtype in HALF_DTYPES:
+                    changed[tensor], tensor.grad = tensor.dtype, None
                     tensor.data = tensor.data.float()
-                    changed.add(tensor)
     named = (
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     )
-    return {name for name, tensor in named if tensor in changed}
+    return {name: changed[tensor] for name, tensor in named if tensor in changed}
+
+
+def copies_held_by(holder: object, model: nn.Module) -> list[nn.Module]:
+    """The copies of `model` among an object's attributes, such as an average of its weights."""
+    held = (value for value in vars(holder).values() if isinstance(value, nn.Module))
+    return [
+        m for value in held for m in value.modules() if type(m) is type(model) and m is not model
+    ]

@@ -1,6 +1,7 @@
 """Decides which linear layers run in fp8, and why each of the others does not."""
 
 import difflib
+import re
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ _HEAD_NAMES = frozenset(
     {"lm_head", "head", "classifier", "score", "output", "output_layer", "embed_out", "qa_outputs"}
 )
 _ROUTER_NAMES = frozenset({"gate", "gating", "shared_expert_gate"})
+_PEFT_WRAPPER = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)$")
 
 
 def select_layers(model: nn.Module, skip: tuple[str, ...], min_width: int) -> dict[str, str | None]:
@@ -76,38 +78,39 @@ def _output_heads(model: nn.Module, aliases: dict[nn.Module, list[str]]) -> set[
             head = module.get_output_embeddings()  # type: ignore[operator]
             heads.update(head.modules() if isinstance(head, nn.Module) else ())
     blocks = find_blocks(model)
+    # A head may be a small network, of which only the last layer gives the logits.
+    last_layers: dict[str, nn.Module] = {}
     for layer, names in aliases.items():
-        tied = any(id(param) in embeddings for param in layer.parameters())
-        named = any(
-            _own_name(name) in _HEAD_NAMES and blocks.keys().isdisjoint(_paths(name))
-            for name in names
-        )
-        if tied or named:
+        if any(id(param) in embeddings for param in layer.parameters()):
             heads.add(layer)
-    return heads
+        for name in names:
+            if not _is_adapter(name) and blocks.keys().isdisjoint(_paths(name)):
+                named = (path for path in _paths(name) if path.rpartition(".")[2] in _HEAD_NAMES)
+                last_layers |= dict.fromkeys(named, layer)
+    return heads | set(last_layers.values())
 
 
-def _own_name(name: str) -> str:
-    """The last part of a name, looking through the wrappers that PEFT puts around a layer."""
-    for wrapper in (".base_layer", ".original_module", ".modules_to_save."):
-        name = name.partition(wrapper)[0]
-    return name.rpartition(".")[2]
+def _is_adapter(name: str) -> bool:
+    return any(part.startswith("lora_") for part in name.split("."))
 
 
 def _role(name: str, modules: dict[str, nn.Module]) -> str | None:
-    if any(part.startswith("lora_") for part in name.split(".")):
+    if _is_adapter(name):
         return "LoRA adapter"
+    if ".original_module" in name:
+        return "replaced: PEFT runs the copy in modules_to_save"
     for path in _paths(name) if name else ():
         parent_name, _, part = path.rpartition(".")
         siblings = dict(modules[parent_name].named_children())
         beside_experts = any("expert" in other and other != part for other in siblings)
         if part == "router" or (beside_experts and (part in _ROUTER_NAMES or "router" in part)):
             return "MoE router"
-    parent_name, _, own_name = name.rpartition(".")
+    parent_name, _, own_name = _PEFT_WRAPPER.sub("", name).rpartition(".")
+    if parent_name and isinstance(modules[parent_name], nn.ModuleList | nn.ModuleDict):
+        parent_name, _, container = parent_name.rpartition(".")
+        own_name = f"{container}.*"
     parent: type = type(modules[parent_name])
-    # The encoder layer reads weights only on its fused path, which conversion closes.
-    stock_encoder = modules[parent_name].__class__.forward is nn.TransformerEncoderLayer.forward
-    if not stock_encoder and own_name in bypassed_children(parent):
+    if own_name in bypassed_children(parent):
         return f"used through its weight: {parent.__name__} does not call it on every path"
     return None
 

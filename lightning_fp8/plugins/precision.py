@@ -9,15 +9,16 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import HalfPrecision, Precision
 from lightning.pytorch.utilities import rank_zero_info
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_fp8.nn.convert import convert_with
 from lightning_fp8.nn.history import AmaxHistory
-from lightning_fp8.nn.master_weights import upcast_to_fp32
 from lightning_fp8.nn.options import MIN_WIDTH, Options
 from lightning_fp8.nn.recipe import Recipe
 from lightning_fp8.nn.report import Report
+from lightning_fp8.plugins.master_weights import MasterWeights
 
 PRECISIONS = ("bf16-mixed", "bf16-true")
 
@@ -50,8 +51,7 @@ class Fp8Precision(Precision):
         self.report: Report | None = None
         self._casts = HalfPrecision("bf16-true") if precision == "bf16-true" else Precision()
         self._device_type = "cpu"
-        # The module, and those of its tensors that were upcast after a checkpoint was read.
-        self._upcast: tuple[LightningModule, set[str]] | None = None
+        self._masters: MasterWeights | None = None
 
     @property
     def _history(self) -> AmaxHistory | None:
@@ -72,8 +72,22 @@ class Fp8Precision(Precision):
         if self._history is not None and module.trainer.world_size > 1:
             self._history.process_group = dist.group.WORLD
         if self.precision == "bf16-mixed":
-            self._upcast = module, upcast_to_fp32(module)
+            self._masters = MasterWeights(module)
         return self._casts.convert_module(module)
+
+    @override
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
+        if self._history is not None:
+            self._history.optimizers = optimizers
+        return model, optimizers, lr_schedulers
+
+    @override
+    def post_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        if self._masters is not None:
+            self._masters.check_still_frozen()
+        return super().post_backward(tensor, module)
 
     @override
     def tensor_init_context(self) -> AbstractContextManager[Any]:
@@ -96,11 +110,8 @@ class Fp8Precision(Precision):
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # Lightning loads weights before `convert_module`, which rounded these to 16 bits.
-        if self._upcast is not None:
-            module, names = self._upcast
-            if exact := {k: v for k, v in checkpoint["state_dict"].items() if k in names}:
-                module.trainer.strategy.load_model_state_dict({"state_dict": exact}, strict=False)
+        if self._masters is not None:
+            self._masters.undo_rounding(checkpoint)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -113,6 +124,6 @@ class Fp8Precision(Precision):
 
     @override
     def teardown(self) -> None:
-        self._upcast = None
+        self._masters = None
         if self._history is not None:
-            self._history.process_group = None
+            self._history.process_group = self._history.optimizers = None

@@ -4,17 +4,21 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
+import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_fp8.comm import full_state
-from lightning_fp8.comm.sharding import reshard, shard
+from lightning_fp8.comm.sharding import Root, shard
 from lightning_fp8.plugins.precision import PRECISIONS, Fp8Precision
+from lightning_fp8.strategies import refusals
 
 
 class Fp8FSDPStrategy(ModelParallelStrategy):
@@ -34,6 +38,12 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
         super().__init__(
             tensor_parallel_size=1, process_group_backend=process_group_backend, timeout=timeout
         )
+        self._kept_gathered = False
+
+    @property
+    def _root(self) -> Root:
+        assert isinstance(self.model, Root)
+        return self.model
 
     @property
     @override
@@ -67,22 +77,21 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
         assert module is not None
         assert self.accelerator is not None
         fitting = trainer.state.fn == TrainerFn.FITTING
-        if fitting and not module.automatic_optimization:
-            raise NotImplementedError(
-                '"fp8_fsdp" does not support manual optimisation. Use strategy="ddp" with '
-                "plugins=[Fp8Precision()]."
-            )
+        if fitting:
+            refusals.check_trainable(module, trainer.callbacks)  # type: ignore[attr-defined]
         self.accelerator.setup(trainer)
         if self._layer_sync is not None:
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
         self.model = shard(module, self.device_mesh["data_parallel"], self.root_device)
         self.model_to_device()
+        self._root.watch_shards()
         # FSDP2 reuses its buffers, and could not train with ones made in inference mode.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False
         if fitting:
             self.setup_optimizers(trainer)
+            refusals.check_optimizers(self.optimizers)
         self.setup_precision_plugin()
 
     @override
@@ -109,17 +118,58 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
         return self._without_backward(super().predict_step(*args, **kwargs))
 
     def _without_backward(self, output: Any) -> Any:
-        assert self.model is not None
-        reshard(self.model)
+        if not self._kept_gathered:
+            self._root.reshard_all()
+            if self._root.lockstep is not None:
+                self._root.lockstep.compare_paths(self.root_device, [])
         return output
 
     @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        if self._root.lockstep is not None:
+            self._root.lockstep.start_backward()
+
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if self._root.lockstep is not None:
+            self._root.lockstep.finish_backward(self.root_device)
+
+    def _start_evaluation(self) -> None:
+        """A rank with fewer batches would leave the others waiting for its shards."""
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        if trainer.predicting:
+            batches: Any = trainer.num_predict_batches
+        else:
+            batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        by_rank: list[Any] = [None] * self.world_size
+        dist.all_gather_object(by_rank, batches)
+        if any(other != batches for other in by_rank):
+            self._kept_gathered = True
+            self._root.keep_gathered(True)
+
+    def _end_evaluation(self) -> None:
+        if self._kept_gathered:
+            self._kept_gathered = False
+            self._root.keep_gathered(False)
+
+    on_validation_start = on_test_start = on_predict_start = _start_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    @override
     def teardown(self) -> None:
+        self._end_evaluation()
         super().teardown()
         self.checkpoint_io.teardown()
 
     # The parent class goes around `CheckpointIO`; the base class saves and loads through it.
-    save_checkpoint = Strategy.save_checkpoint
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any | None = None
+    ) -> None:
+        whole = full_state.gather_leftovers(checkpoint)
+        Strategy.save_checkpoint(self, whole, filepath, storage_options)
+
     load_checkpoint = Strategy.load_checkpoint
     restore_checkpoint_after_setup = Strategy.restore_checkpoint_after_setup
     lightning_restore_optimizer = Strategy.lightning_restore_optimizer

@@ -106,6 +106,35 @@ def test_a_layer_that_its_parent_multiplies_by_is_not_listed():
     assert (report.converted, kinds(report)) == (["called"], {"read": "used through its weight"})
 
 
+class Multiplying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.stack = nn.ModuleList([nn.Linear(16, 16)])
+
+    def forward(self, x):
+        return self.read_stack(self.called(x) @ self.read.weight)
+
+    def read_stack(self, x):
+        return sum(nn.functional.linear(x, layer.weight) for layer in self.stack)
+
+
+class Inheriting(Multiplying):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_weights_read_by_a_base_class_or_in_a_loop(ran_in_fp8, lora):
+    model = Inheriting()
+    if lora:
+        config = LoraConfig(target_modules=["read"], modules_to_save=["called"])
+        model = get_peft_model(model, config)
+    converted = convert(model).converted
+    assert len(converted) == 1
+    assert ran_in_fp8(model, torch.ones(2, 16)) == converted
+
+
 def test_conv1d(device, recipe):
     plain = causal_lm("gpt2").transformer.h[0].mlp.c_fc.to(device)
     layer = fp8_copy(plain, recipe)
@@ -181,6 +210,12 @@ def test_routers_and_heads_are_left_out():
     report = convert(model)
     assert report.skipped == {"moe.gate": "MoE router", "head": "output head"}
     assert report.converted == ["moe.experts.0", "moe.experts.1", "glu.gate"]
+
+
+def test_the_last_layer_of_a_deep_head_is_the_head():
+    head = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+    report = convert(nn.ModuleDict({"classifier": head}))
+    assert (report.converted, report.skipped) == (["classifier.0"], {"classifier.2": "output head"})
 
 
 @pytest.mark.parametrize(

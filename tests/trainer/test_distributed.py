@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning import Callback
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -172,13 +173,22 @@ def test_ranks_share_one_history_for_one_collective_a_step():
 def refusals(rank):
     scalar = LanguageModel()
     scalar.temperature = nn.Parameter(torch.tensor(1.0))
+    early = LanguageModel()
+    optimizer = early.configure_optimizers()
+    early.configure_optimizers = lambda: optimizer
+    remembering = LanguageModel()
+    remembering.hparams["net"] = remembering.net
     for model, message in [
         (scalar, r"'temperature' is a scalar.*\(1,\)"),
         (LanguageModel().to("meta"), "meta device"),
         (TwoStepsByHand(), 'manual optimisation. Use strategy="ddp"'),
+        (early, "inside configure_optimizers"),
+        (remembering, r"ignore=\['net'\]"),
     ]:
         with pytest.raises((ValueError, NotImplementedError), match=message):
             fit_rank(rank, model, devices=1)
+    with pytest.raises(NotImplementedError, match="EMAWeightAveraging keeps a whole copy"):
+        fit_rank(rank, LanguageModel(), devices=1, callbacks=[EMAWeightAveraging()])
 
 
 def test_fsdp_names_what_it_cannot_train():

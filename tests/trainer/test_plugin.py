@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 from lightning import Callback
+from lightning.pytorch.callbacks import BackboneFinetuning, EMAWeightAveraging
 from torch import nn
 
 from lightning_fp8 import Fp8Precision
@@ -134,6 +135,57 @@ def test_a_resumed_run_matches_an_unbroken_one(device, recipe, loaded_as, tmp_pa
     assert first.losses + resumed.losses == unbroken.losses
     assert_equal(resumed.state_dict(), unbroken.state_dict())
     assert {param.dtype for param in resumed.parameters()} == {torch.float32}
+
+
+def test_weight_averaging_of_a_16_bit_model_is_in_fp32_and_resumes(tmp_path):
+    def run(model, **options):
+        return fit(model, callbacks=[EMAWeightAveraging(decay=0.9)], **options)
+
+    class Save(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.save_checkpoint(tmp_path / str(trainer.current_epoch))
+
+    in_fp32 = LanguageModel(dtype=torch.bfloat16).float()
+    unbroken, resumed = LanguageModel(0, torch.bfloat16), LanguageModel(1, torch.bfloat16)
+    run(in_fp32, max_epochs=2)
+    fit(unbroken, callbacks=[EMAWeightAveraging(decay=0.9), Save()], max_epochs=2)
+    run(resumed, max_epochs=2, ckpt_path=tmp_path / "0")
+    assert_equal(unbroken.state_dict(), in_fp32.state_dict())
+    assert resumed.losses == unbroken.losses[4:]
+    assert_equal(resumed.state_dict(), unbroken.state_dict())
+
+
+class FrozenAtFirst(LanguageModel):
+    backbone = property(lambda self: self.net.model.layers[0].mlp)
+
+
+def test_no_weight_is_trained_in_16_bits_after_unfreezing():
+    class Unfreeze(Callback):
+        def on_train_epoch_end(self, trainer, module):
+            module.requires_grad_()
+
+    model = FrozenAtFirst(dtype=torch.bfloat16)
+    fit(model, callbacks=[BackboneFinetuning(1)], max_epochs=2)
+    assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {(torch.float32, True)}
+    model = FrozenAtFirst(dtype=torch.bfloat16)
+    model.backbone.requires_grad_(False)
+    with pytest.raises(RuntimeError, match=r"gate_proj.weight' was unfrozen.*float32"):
+        fit(model, callbacks=[Unfreeze()], max_epochs=2)
+
+
+def test_an_optimizer_outside_the_run_leaves_a_frozen_history_alone():
+    class Probe(Callback):
+        def on_before_backward(self, trainer, module, loss):
+            torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+
+    histories = []
+    for callbacks in ([], [Probe()]):
+        model = LanguageModel()
+        model.net.model.layers.requires_grad_(False)
+        plugin = fit(model, plugin={"recipe": "delayed"}, callbacks=callbacks).precision_plugin
+        histories.append(plugin.state_dict()["amax_history"]["history"])
+    assert (histories[0].count_nonzero(-1) == 4).all()
+    assert_equal(*histories)
 
 
 @pytest.mark.parametrize("fp8_first", [False, True])

@@ -206,7 +206,7 @@ def _launch(
     record: bool,
 ) -> None:
     rows, cols = x.shape
-    tile = tiles.for_cast(scaling, layouts[0] is not None, layouts[2] is not None, x.itemsize)
+    tile = tiles.for_cast(scaling, layouts[2] is not None)
     programs = ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
     if stage == "repair":
         programs = min(programs, tiles.REPAIR_PROGRAMS)

@@ -1,0 +1,48 @@
+"""What "fp8_fsdp" refuses before a run starts, since it would go wrong late or in silence."""
+
+import warnings
+from collections.abc import Iterable
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_fp8.nn.master_weights import copies_held_by
+
+_USE_DDP = 'Use strategy="ddp" with plugins=[Fp8Precision()].'
+
+
+def check_trainable(module: LightningModule, callbacks: Iterable[Callback]) -> None:
+    if not module.automatic_optimization:
+        raise NotImplementedError(f'"fp8_fsdp" does not support manual optimisation. {_USE_DDP}')
+    for callback in callbacks:
+        if copies_held_by(callback, module):
+            raise NotImplementedError(
+                f'{type(callback).__name__} keeps a whole copy of the model, which "fp8_fsdp" '
+                f"cannot keep in step with the shards. {_USE_DDP}"
+            )
+        if isinstance(callback, OnExceptionCheckpoint) or vars(callback).get("save_on_exception"):
+            warnings.warn(
+                'Saving under "fp8_fsdp" needs every rank, so an exception on only some of them '
+                "cannot be followed by a checkpoint. Save at intervals too.",
+                stacklevel=1,
+            )
+    own = set(module.modules())
+    for name, value in module.hparams.items():
+        if isinstance(value, nn.Module) and not own.isdisjoint(value.modules()):
+            raise ValueError(
+                f"The hyperparameter {name!r} is part of the model, and cannot be saved once it is "
+                f"sharded. Call self.save_hyperparameters(ignore=[{name!r}])."
+            )
+
+
+def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    if not all(isinstance(param, DTensor) for group in groups for param in group["params"]):
+        raise ValueError(
+            "The optimizer holds parameters that are not the sharded model's, so it would not "
+            "train the model. Sharding replaces the parameter objects: collect them from the "
+            "module inside configure_optimizers(), and not in __init__ or setup()."
+        )

@@ -1,0 +1,172 @@
+"""Models that plain FSDP2 would train wrongly or hang on, under "fp8_fsdp" on real processes."""
+
+import pytest
+import torch
+from lightning import LightningModule
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+
+from lightning_fp8 import Fp8Precision
+from tests.support.helpers import assert_equal
+from tests.support.ranks import on_ranks
+from tests.support.training import quiet_trainer
+from tests.trainer.test_distributed import ranks_on, whole_state
+from tests.trainer.test_plugin import whole_runs
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x, expert):
+        return self.experts[expert](x)
+
+
+class Plain(LightningModule):
+    block_class = Block
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(self.block_class() for _ in range(2))
+        self.gain = nn.Parameter(torch.full((3,), 2.0))
+
+    def forward(self, x, expert=0):
+        for block in self.blocks:
+            x = block(x, expert)
+        return x * self.gain.mean()
+
+    def training_step(self, x):
+        return self(x).square().mean()
+
+    def validation_step(self, x):
+        self(x)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, weight_decay=0.1)
+
+
+class Routed(Plain):
+    """Each rank uses its own expert and head, and no rank uses the third."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleDict({task: nn.Sequential(nn.Linear(16, 3)) for task in "abc"})
+
+    def training_step(self, x):
+        rank = self.global_rank
+        return self.heads["abc"[rank]](self(x, rank)).square().mean()
+
+
+class Renormalising(Block):
+    def forward(self, x, expert):
+        weight = self.experts[expert].weight
+        weight.data = weight.data.renorm(2, 0, 0.3)
+        return super().forward(x, expert)
+
+
+class WritingToItsWeights(Plain):
+    block_class = Renormalising
+
+    def training_step(self, x):
+        self.gain.data.clamp_(max=1.0)
+        self.blocks[0].experts[0].bias.data.mul_(0.5)
+        return super().training_step(x)
+
+
+class ChangingOutputsInPlace(Plain):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x, 0).relu_()
+        return x
+
+
+class CompiledBlocks(Plain):
+    def configure_model(self):
+        for block in self.blocks:
+            block.compile(backend="aot_eager")
+
+
+def samples(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return DataLoader(torch.randn(count, 2, 4, 16, generator=generator), batch_size=None)
+
+
+def trainer_for(device="cpu", **options):
+    options = {"strategy": "fp8_fsdp", "devices": ranks_on(device), **options}
+    return quiet_trainer(device, plugins=[Fp8Precision(min_width=0)], **options)
+
+
+def train_both_ways(rank, device, model_class):
+    states = []
+    for strategy in ("fp8_fsdp", "ddp_find_unused_parameters_true"):
+        model = model_class()
+        trainer = trainer_for(device, strategy=strategy, accumulate_grad_batches=2)
+        trainer.fit(model, samples(6, rank))
+        states.append(whole_state(model))
+    return states
+
+
+@whole_runs
+@pytest.mark.parametrize(
+    "model_class", [Routed, WritingToItsWeights, ChangingOutputsInPlace, CompiledBlocks]
+)
+def test_training_matches_ddp(device, model_class):
+    states, *_ = on_ranks(train_both_ways, device, model_class, world_size=ranks_on(device))
+    torch.testing.assert_close(*states, rtol=0, atol=1e-6)
+
+
+class DroppingBlocks(Plain):
+    def forward(self, x):
+        return self.blocks[self.global_rank](x, 0)
+
+
+class AssigningToAShard(Plain):
+    def on_train_batch_end(self, *_):
+        self.gain.data = self.gain.data / 2
+
+
+class SavingOnRankZero(Plain):
+    def on_save_checkpoint(self, checkpoint):
+        if self.global_rank == 0:
+            checkpoint["extra"] = self.gain.detach()
+
+
+def errors(rank, path):
+    for stage in ("fit", "validate"):
+        with pytest.raises(RuntimeError, match="ran different blocks"):
+            getattr(trainer_for(), stage)(DroppingBlocks(), samples(2, rank))
+    with pytest.raises(RuntimeError, match=r"'gain' was assigned to.*copy_"):
+        trainer_for().fit(AssigningToAShard(), samples(2, rank))
+    trainer = trainer_for()
+    trainer.fit(SavingOnRankZero(), samples(2, rank))
+    with pytest.raises(RuntimeError, match="add them on every rank"):
+        trainer.save_checkpoint(path)
+
+
+def test_what_would_go_wrong_in_silence_is_an_error(tmp_path):
+    on_ranks(errors, tmp_path / "run.ckpt")
+
+
+class SavingMore(Plain):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["extra"] = self.blocks.state_dict(prefix="blocks.")
+
+
+def evaluate_unevenly(rank, folder):
+    model = SavingMore()
+    trainer = trainer_for(max_epochs=2, enable_checkpointing=True, default_root_dir=folder)
+    trainer.fit(model, samples(2, rank), samples(1 + 2 * rank, 0))
+    predictions = trainer.predict(model, samples(1 + rank, 0))
+    assert all(isinstance(param, DTensor) for param in model.parameters())
+    return predictions, trainer.checkpoint_callback.best_model_path
+
+
+def test_unequal_batch_counts_and_shards_saved_by_a_hook(tmp_path):
+    (_, path), (predictions, _) = on_ranks(evaluate_unevenly, tmp_path)
+    saved = torch.load(path, weights_only=True)
+    assert_equal(dict(saved["extra"]), {name: saved["state_dict"][name] for name in saved["extra"]})
+    alone = trainer_for(strategy="auto", devices=1)
+    assert_equal(predictions, alone.predict(Plain(), samples(2, 0), ckpt_path=path))
