@@ -165,7 +165,8 @@ def count_history_collectives(rank):
 
 def test_ranks_share_one_history_for_one_collective_a_step():
     (calls, history), (_, other_history) = on_ranks(count_history_collectives)
-    assert calls == [torch.int32] * 2
+    # The strategy compares the ranks' paths after each backward, and then the history moves.
+    assert calls == [torch.int64, torch.int64, torch.int32] * 2
     assert (history.count_nonzero(-1) == 2).all()
     assert_equal(history, other_history)
 
