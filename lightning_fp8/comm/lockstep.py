@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from lightning_fp8.comm.units import Unit
 
@@ -20,6 +21,7 @@ class Lockstep:
         self._path: list[int] = []
         self._awaiting_gradients: set[int] = set()
         self._used: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
         for index, unit in enumerate(units):
             unit.module.register_forward_pre_hook(partial(self._note_forward, index))
             unit.before_reduction(partial(self._fill_gradients, index))
@@ -30,9 +32,17 @@ class Lockstep:
 
     def start_backward(self) -> None:
         self._used = {id(shard) for shard in self._shards() if shard.grad is not None}
+        # A penalty on the weights reaches a shard without passing through its unit.
+        self._hooks = [
+            shard.register_hook(partial(self._note_use, id(shard)))
+            for shard in self._shards()
+            if shard.requires_grad and shard.grad is None
+        ]
 
     def finish_backward(self, device: torch.device) -> None:
         """A parameter that no rank used keeps no gradient, so the optimizer leaves it alone."""
+        for hook in self._hooks:
+            hook.remove()
         shards = self._shards()
         used = self.compare_paths(device, [id(shard) in self._used for shard in shards])
         for shard, used_anywhere in zip(shards, used, strict=True):
@@ -62,6 +72,9 @@ class Lockstep:
         self._path.append(index)
         if torch.is_grad_enabled():
             self._awaiting_gradients.add(index)
+
+    def _note_use(self, shard_id: int, _: torch.Tensor) -> None:
+        self._used.add(shard_id)
 
     def _fill_gradients(self, index: int) -> None:
         if index not in self._awaiting_gradients:

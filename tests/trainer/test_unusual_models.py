@@ -83,6 +83,12 @@ class ChangingOutputsInPlace(Plain):
         return x
 
 
+class Penalised(Plain):
+    def training_step(self, x):
+        wholes = (p.full_tensor() if isinstance(p, DTensor) else p for p in self.parameters())
+        return super().training_step(x) + sum(whole.square().sum() for whole in wholes) / 8
+
+
 class CompiledBlocks(Plain):
     def configure_model(self):
         for block in self.blocks:
@@ -111,7 +117,7 @@ def train_both_ways(rank, device, model_class):
 
 @whole_runs
 @pytest.mark.parametrize(
-    "model_class", [Routed, WritingToItsWeights, ChangingOutputsInPlace, CompiledBlocks]
+    "model_class", [Routed, WritingToItsWeights, ChangingOutputsInPlace, Penalised, CompiledBlocks]
 )
 def test_training_matches_ddp(device, model_class):
     states, *_ = on_ranks(train_both_ways, device, model_class, world_size=ranks_on(device))
