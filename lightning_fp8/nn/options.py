@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning_fp8.nn.recipe import Recipe, resolve_recipe
 
-# Narrower layers spend more on their casts than fp8 saves; see docs/benchmarks.md.
-MIN_WIDTH = 1024
+# An estimate of where fp8 saves more than its casts cost; see docs/benchmarks.md.
+MIN_WIDTH = 2048
 
 
 @dataclass(frozen=True)
