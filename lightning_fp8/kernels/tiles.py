@@ -29,4 +29,6 @@ BLOCK_MATMUL_STAGES = 3
 def for_cast(scaling: str, transposed: bool) -> Tile:
     if scaling in ("1x128", "128x128"):
         return Tile(128, 128, 8)
-    return Tile(64, 128, 4) if transposed else Tile(32, 256, 8)
+    if not transposed:
+        return Tile(32, 256, 8)
+    return Tile(64, 128, 8 if scaling == "row" else 4)  # row scales spill with 4 warps
