@@ -188,7 +188,7 @@ def cast_delayed(
     transposed: bool,
 ) -> tuple[Tensor, *Layouts]:
     layouts = empty_layouts(x, dtype, "tensor", plain, transposed)
-    maxima = x.new_zeros(2, dtype=torch.float32)
+    maxima = torch.zeros(2, dtype=torch.float32, device=x.device)
     _launch(x, maxima, slot, layouts, dtype, "tensor", power_of_two, "guess", False)
     _launch(x, maxima, slot, layouts, dtype, "tensor", power_of_two, "repair", record)
     return maxima, *layouts
