@@ -55,6 +55,7 @@ def test_backward_keeps_the_fp8_input_and_no_weight(device, recipe, compiled):
     assert bf16_bytes == x.nbytes
     assert 0.5 <= saved_for_backward(layer, lambda: run(x)) / bf16_bytes <= 0.55
     layer.requires_grad_(False)
+    torch.compiler.reset()  # torch 2.11 keeps any module's graph when its weights are frozen
     assert saved_for_backward(layer, lambda: run(x)) <= 4 * 2 * 256  # the weight's amaxes
 
 

@@ -38,6 +38,8 @@ def count_traffic(monkeypatch):
     """Counts each byte that interpreted kernels load or store, and torch's operators too."""
     from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
+    import lightning_fp8.kernels.gpu  # noqa: F401 (or the first count would include its import)
+
     traffic = Traffic()
     mode = CountTorchOps(traffic)
 
