@@ -8,15 +8,13 @@ import copy
 import json
 import statistics
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers import convert_torchao
+from benchmarks.pretrained import CONTEXT, MODEL, model_and_sequences
 from lightning_fp8 import convert
 
-CONTEXT = 512
 HISTORY_STEPS = 1
 VARIANTS = {
     "tensorwise": {},
@@ -74,25 +72,21 @@ def variant_of(model, options, earlier_batches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--sequences", type=int, default=16, help=f"of {CONTEXT} tokens each")
     parser.add_argument("--batch", type=int, default=0, help="which sample of the text to use")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results/accuracy.json"))
     args = parser.parse_args()
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    text = "\n".join(topics[name] for name in sorted(topics))
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text).input_ids).to(device)
-    sequences = tokens.unfold(0, CONTEXT, CONTEXT)
+    model, sequences = model_and_sequences(args.model)
     order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(args.batch))
     batch, *earlier = sequences[order].split(args.sequences)[: 1 + HISTORY_STEPS]
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
 
     reference = run(copy.deepcopy(model), batch)
     saved = json.loads(args.output.read_text()) if args.output.exists() else {}
-    sample = f"{args.model}, {batch.numel()} tokens, batch {args.batch}, {device}"
+    sample = f"{args.model}, {batch.numel()} tokens, batch {args.batch}, {model.device.type}"
     results = saved.setdefault(sample, {})
     for name in args.variants:
         results[name] = errors(run(variant_of(model, VARIANTS[name], earlier), batch), reference)

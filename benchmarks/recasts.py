@@ -2,11 +2,10 @@
 
 import argparse
 from collections import Counter
-from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.pretrained import CONTEXT, MODEL, model_and_sequences
 from lightning_fp8 import convert
 from lightning_fp8.kernels import ops
 from lightning_fp8.kernels.layout import SLOT_AMAX
@@ -14,17 +13,13 @@ from lightning_fp8.kernels.layout import SLOT_AMAX
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=40, help="of 512 tokens each")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=40, help=f"of {CONTEXT} tokens each")
     parser.add_argument("--margin", type=int, default=1)
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    text = "\n".join(topics[name] for name in sorted(topics))
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text).input_ids).to(device)
-    sequences = tokens.unfold(0, 512, 512)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
+    model, sequences = model_and_sequences(args.model)
     recipe = convert(model, "delayed", min_width=0, margin=args.margin).recipe
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     outcomes, cast = Counter(), ops.cast_delayed

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_fp8.comm.ranks import disagreement
+
 
 def gather_model(model: nn.Module) -> dict[str, Any]:
     """`state_dict()` with whole CPU tensors on rank 0, and empty ones on the other ranks."""
@@ -39,9 +41,7 @@ def gather_leftovers(checkpoint: dict[str, Any]) -> dict[str, Any]:
         for key, entry in checkpoint.items()
         if (count := sum(isinstance(leaf, DTensor) for leaf in tree_leaves(entry)))
     }
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, counts)
-    if any(other != counts for other in by_rank):
+    if by_rank := disagreement(counts):
         raise RuntimeError(
             f"The ranks put different sharded tensors into the checkpoint: {by_rank}. Each holds "
             "only a part, so add them on every rank, and not on rank 0 alone."

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -28,8 +28,9 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.module = model
-        self.blocks: list[Unit] = []
+        self.blocks: list[FSDPModule] = []
         self.lockstep: Lockstep | None = None
+        self._kept_gathered = False
         self._storages: list[tuple[str, nn.Parameter, torch.UntypedStorage]] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,20 +47,32 @@ class Root(nn.Module):
         """Call this once the shards are on their device."""
         self._storages = [(n, p, p.untyped_storage()) for n, p in self.module.named_parameters()]
 
-    def keep_gathered(self, keep: bool) -> None:
-        """While all weights stay gathered, a step needs no other rank."""
-        for unit in (*(block.module for block in self.blocks), self):
-            assert isinstance(unit, FSDPModule)
-            if unit is not self:
-                unit.set_reshard_after_forward(not keep, recurse=False)
-            if keep:
-                unit.unshard()
-        if not keep:
-            self.reshard_all()
-            if self.lockstep is not None:
-                self.lockstep.restart()
+    def keep_gathered(self) -> None:
+        """Until `release`, all weights stay gathered, so a step needs no other rank."""
+        assert isinstance(self, FSDPModule)
+        self._kept_gathered = True
+        for block in self.blocks:
+            block.set_reshard_after_forward(False, recurse=False)
+            block.unshard()
+        self.unshard()
 
-    def reshard_all(self) -> None:
+    def release(self) -> None:
+        if not self._kept_gathered:
+            return
+        self._kept_gathered = False
+        for block in self.blocks:
+            block.set_reshard_after_forward(True, recurse=False)
+        self._reshard_all()
+        if self.lockstep is not None:
+            self.lockstep.restart()
+
+    def finish_without_backward(self, device: torch.device) -> None:
+        if not self._kept_gathered:
+            self._reshard_all()
+            if self.lockstep is not None:
+                self.lockstep.compare_paths(device, [])
+
+    def _reshard_all(self) -> None:
         """Only backward drops gathered weights by itself, and a kept one would go stale."""
         for module in self.modules():
             if isinstance(module, FSDPModule):
@@ -79,7 +92,7 @@ def shard(model: nn.Module, mesh: DeviceMesh, device: torch.device) -> Root:
         if not isinstance(unit, FSDPModule):
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not root)
             units.append(Unit(unit))
-    root.blocks = units[:-1]
+    root.blocks = [cast(FSDPModule, unit.module) for unit in units[:-1]]
     root.lockstep = Lockstep(units) if mesh.size() > 1 else None
     # Not as an attribute, which would make the root a child of its own child.
     vars(model)[_ROOT_ATTRIBUTE] = root

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_fp8.kernels.layout import ceil_div
+
 
 class Unit:
     """A module that `fully_shard` was applied to, whose writes to its own parameters last.
@@ -53,7 +55,7 @@ class Unit:
             if whole.data_ptr() != buffer.data_ptr():  # `.data` was assigned to
                 whole.data = buffer.copy_(whole)
             local, mesh = shard.to_local().data, shard.device_mesh
-            start = mesh.get_local_rank() * -(-len(buffer) // mesh.size())
+            start = mesh.get_local_rank() * ceil_div(len(buffer), mesh.size())
             targets.append(local)
             sources.append(buffer[start : start + len(local)])
         if targets:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch import Trainer
@@ -16,6 +15,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_fp8.comm import full_state
+from lightning_fp8.comm.ranks import disagreement
 from lightning_fp8.comm.sharding import Root, shard
 from lightning_fp8.plugins.precision import PRECISIONS, Fp8Precision
 from lightning_fp8.strategies import refusals
@@ -38,7 +38,6 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
         super().__init__(
             tensor_parallel_size=1, process_group_backend=process_group_backend, timeout=timeout
         )
-        self._kept_gathered = False
 
     @property
     def _root(self) -> Root:
@@ -118,10 +117,7 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
         return self._without_backward(super().predict_step(*args, **kwargs))
 
     def _without_backward(self, output: Any) -> Any:
-        if not self._kept_gathered:
-            self._root.reshard_all()
-            if self._root.lockstep is not None:
-                self._root.lockstep.compare_paths(self.root_device, [])
+        self._root.finish_without_backward(self.root_device)
         return output
 
     @override
@@ -142,16 +138,12 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             batches: Any = trainer.num_predict_batches
         else:
             batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
-        by_rank: list[Any] = [None] * self.world_size
-        dist.all_gather_object(by_rank, batches)
-        if any(other != batches for other in by_rank):
-            self._kept_gathered = True
-            self._root.keep_gathered(True)
+        if disagreement(batches):
+            self._root.keep_gathered()
 
     def _end_evaluation(self) -> None:
-        if self._kept_gathered:
-            self._kept_gathered = False
-            self._root.keep_gathered(False)
+        if isinstance(self.model, Root):  # teardown also follows a refused set-up
+            self.model.release()
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
