@@ -69,3 +69,19 @@ def _fresh_torch():
 
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    from tests.support.writers import SlowDisk
+
+    return SlowDisk(monkeypatch)
+
+
+@pytest.fixture
+def io(monkeypatch):  # after `monkeypatch`, so that a slow disk outlasts it
+    from lightning_fp8 import SharedMemoryCheckpointIO
+
+    plugin = SharedMemoryCheckpointIO()
+    yield plugin
+    plugin.teardown()

@@ -52,3 +52,30 @@ def quiet_trainer(device="cpu", **options):
         "use_distributed_sampler": False,
     }
     return Trainer(accelerator=device, **defaults | options)
+
+
+class Regression(LightningModule):
+    """Quick to train. Its logged loss goes up and down, so that the best checkpoints vary."""
+
+    def __init__(self, width=8):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(torch.nn.Linear(8, width), torch.nn.BatchNorm1d(width))
+        self.steps_run = 0
+
+    def training_step(self, batch):
+        self.steps_run += 1
+        self.log("loss", float(self.global_step * 7 % 5))
+        return (self.net(batch) - 1).square().mean()
+
+    def validation_step(self, batch):
+        self.log("score", float(self.global_step * 3 % 7))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.1)
+
+
+def regression_batches(count=3):
+    data = torch.randn(count, 4, 8, generator=torch.Generator().manual_seed(0))
+    return DataLoader(data, batch_size=None)

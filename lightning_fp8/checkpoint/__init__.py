@@ -1,0 +1,1 @@
+"""Asynchronous checkpoints in plain PyTorch. `checkpointer.Checkpointer` is the way in."""

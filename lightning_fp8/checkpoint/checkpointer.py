@@ -1,0 +1,129 @@
+"""Saves states in the background, in the order of the calls."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterable
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fp8.checkpoint import files
+from lightning_fp8.checkpoint.archive import write_archive
+from lightning_fp8.checkpoint.arena import check_room
+from lightning_fp8.checkpoint.files import CheckpointError, Location
+from lightning_fp8.checkpoint.jobs import JobQueue, failure_message
+from lightning_fp8.checkpoint.loading import load_verified
+from lightning_fp8.checkpoint.pickling import host_bytes, split
+from lightning_fp8.checkpoint.staging import Stage, with_spare_room
+
+
+class Checkpointer:
+    """Belongs to the process that made it. A failed job raises in the next call that finds it."""
+
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise RuntimeError(
+                "Asynchronous checkpoints need Linux. Checkpoint synchronously here."
+            )
+        self._queue, self._stage = JobQueue(), Stage()
+        self._staging = threading.Lock()
+        # Unlike `atexit`, this also runs in a process of `multiprocessing`, and never in a fork.
+        Finalize(self, _close, (self._queue, self._stage), exitpriority=0)
+
+    @property
+    def pending(self) -> list[tuple[Location, bool]]:
+        """Each job not known to be done, and whether it is a save."""
+        return [(job.location, job.is_save) for job in self._queue.jobs]
+
+    def prepare(self, size: int, device: torch.device) -> None:
+        """Gets ready, in the background, for a state of about `size` bytes on `device`."""
+        check_room(with_spare_room(size))
+        self._queue.start_writer()
+        self._stage.prepare(size, device)
+
+    def save(
+        self,
+        state: Any,
+        location: Location,
+        overlapped: Iterable[Tensor] = (),
+        unchanged: bool = False,
+    ) -> None:
+        """Returns once `state` may change, apart from `overlapped`, which must await `hold`.
+
+        `unchanged` promises that no tensor was written to since the last call of `save`.
+        """
+        exiting = not threading.main_thread().is_alive()
+        # The lock is taken if a signal handler, or another thread, has broken into a save.
+        if exiting or not location.suits_writer or self._staging.locked():
+            self.save_now(state, location)
+            return
+        with self._staging:
+            sources, late = split(state), {t.untyped_storage(): t for t in overlapped}
+            spans = None
+            if unchanged or self._is_writing():
+                spans = self._stage.stage_beside(sources, late, unchanged, self._is_writing)
+            if spans is None:
+                self._queue.drain()
+                spans = self._stage.stage_alone(sources, late)
+            assert self._stage.arena is not None
+            assert self._stage.copy is not None
+            arena = self._stage.arena.file.fileno()
+            self._queue.submit(location, spans, arena, self._stage.copy.landed)
+        self.check()
+
+    def _is_writing(self) -> bool:
+        return any(job.answer(block=False) is None for job in self._queue.jobs[-1:])
+
+    def save_now(self, state: Any, location: Location) -> None:
+        """Writes from this process, after the pending jobs. It needs no arena."""
+        self._queue.drain()
+        *storages, pickled = split(state)
+        try:
+            with files.replacing(location) as file:
+                write_archive(file, host_bytes(pickled), map(host_bytes, storages))
+        except OSError as error:
+            raise CheckpointError(failure_message(location, True, files.describe(error))) from error
+        self.check()
+
+    def remove(self, location: Location) -> None:
+        """Removes the file after the saves before it, unless one of them fails."""
+        self.check()
+        if self._queue.has_writer and location.suits_writer:
+            self._queue.submit(location)
+        else:
+            self.wait()
+            files.remove(location)
+
+    def load(self, location: Location, **load_options: Any) -> Any:
+        self.wait()
+        return load_verified(location, **load_options)
+
+    def hold(self) -> None:
+        """Call this before anything changes the tensors that a save was told to overlap."""
+        if self._stage.copy is not None:
+            self._stage.copy.hold()
+
+    def check(self) -> None:
+        self._queue.check()
+
+    def drain(self) -> bool:
+        """Waits like `wait`, but returns False on a failure and leaves it for the next call."""
+        return self._queue.drain()
+
+    def wait(self) -> None:
+        self._queue.wait()
+
+    def close(self) -> None:
+        """Waits, then gives back the memory and the writer. A later save gets new ones."""
+        _close(self._queue, self._stage)
+
+
+def _close(queue: JobQueue, stage: Stage) -> None:
+    queue.drain()
+    with contextlib.ExitStack() as afterwards:
+        afterwards.callback(stage.free)
+        afterwards.callback(queue.stop_writer)
+        queue.check()

@@ -1,0 +1,34 @@
+"""Loads a checkpoint after verifying its checksums, which `torch.load` ignores."""
+
+import shutil
+import tempfile
+from typing import IO, Any
+
+import torch
+
+from lightning_fp8.checkpoint.archive import CHUNK, verify_archive
+from lightning_fp8.checkpoint.files import CheckpointError, Location, describe
+
+
+def load_verified(location: Location, **load_options: Any) -> Any:
+    if location.fs is None:
+        with open(location.path, "rb") as file:
+            return _load(file, location, load_options)
+    location.fs.invalidate_cache()
+    # It is read twice, but downloaded once.
+    with location.fs.open(location.path, "rb") as remote, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(remote, copy, CHUNK)
+        copy.seek(0)
+        return _load(copy, location, load_options)
+
+
+def _load(file: IO[bytes], location: Location, load_options: dict[str, Any]) -> Any:
+    try:
+        verify_archive(file)
+    except Exception as error:  # damaged headers make zipfile raise many kinds
+        raise CheckpointError(
+            f"Checkpoint {location.path} is damaged or incomplete ({describe(error)}). "
+            "Load another copy or an earlier checkpoint."
+        ) from error
+    file.seek(0)
+    return torch.load(file, **load_options)

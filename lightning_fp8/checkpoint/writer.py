@@ -1,0 +1,88 @@
+"""The writer process. It imports the standard library, and fsspec if it is given a URL.
+
+Each request is one datagram that carries file descriptors: a socket for this job alone, the
+job's description, and for a save the arena. The trainer sends `GO` on the job's socket once the
+arena is filled, and the writer answers `DONE` or the cause of a failure.
+"""
+
+import mmap
+import os
+import pickle
+import select
+import socket
+import sys
+from typing import NamedTuple
+
+from lightning_fp8.checkpoint import files
+from lightning_fp8.checkpoint.archive import write_archive
+
+GO, DONE = b"go", b"done"
+MAX_ANSWER = 4096
+Span = tuple[int, int]  # an offset in the arena, and a size
+
+
+class Request(NamedTuple):
+    path: str
+    # For a URL: the trainer's `sys.path`, its environment and its pickled file system.
+    remote: tuple[list[str], dict[str, str], bytes] | None
+    # The storages and then the pickle, or None to remove the file.
+    spans: list[Span] | None
+    # The trainer moves this on when it has reported a failure.
+    generation: int
+
+
+def serve(requests: socket.socket, trainer_pid: int) -> None:
+    """Works in order until the trainer has gone and everything that it handed over is done."""
+    failed_generation = None
+    while _has_news(requests, trainer_pid):
+        _, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
+        if not descriptors:
+            return
+        with socket.socket(fileno=descriptors[0]) as job, open(descriptors[1], "rb") as text:
+            text.seek(0)
+            request, answer = pickle.load(text), DONE
+            try:
+                if not (_has_news(job, trainer_pid) and job.recv(len(GO)) == GO):
+                    raise RuntimeError("the copy to shared memory did not finish")
+                if request.spans is not None:
+                    _save(_locate(request), request.spans, descriptors[2])
+                elif request.generation != failed_generation:
+                    files.remove(_locate(request))
+            except Exception as error:
+                failed_generation = request.generation
+                answer = files.describe(error).encode(errors="replace")[:MAX_ANSWER]
+            for arena in descriptors[2:]:
+                os.close(arena)
+            try:
+                job.send(answer)
+            except OSError:
+                if answer != DONE:  # nobody is left to raise it
+                    print(f"Checkpoint {request.path}: {answer.decode()}", file=sys.stderr)
+
+
+def _has_news(connection: socket.socket, trainer_pid: int) -> bool:
+    """False once the trainer is dead. Its forks, such as data loaders, keep its sockets open."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    while os.getppid() == trainer_pid:
+        if poller.poll(500):
+            return True
+    return bool(poller.poll(0))
+
+
+def _locate(request: Request) -> files.Location:
+    if request.remote is None:
+        return files.Location(request.path)
+    sys.path[:], environment, pickled = request.remote
+    os.environ.clear()
+    os.environ.update(environment)
+    fs = pickle.loads(pickled)
+    fs.clear_instance_cache()  # so that the next job has fresh credentials and listings
+    return files.Location(request.path, fs)
+
+
+def _save(location: files.Location, spans: list[Span], arena: int) -> None:
+    memory = memoryview(mmap.mmap(arena, 0, prot=mmap.PROT_READ))
+    *storages, pickled = (memory[offset : offset + size] for offset, size in spans)
+    with files.replacing(location) as file:
+        write_archive(file, pickled, storages)

@@ -1,0 +1,105 @@
+"""The Lightning plugin for asynchronous checkpoints."""
+
+import os
+import weakref
+from importlib.metadata import entry_points
+from typing import Any
+
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+from lightning_fp8.checkpoint.checkpointer import Checkpointer
+from lightning_fp8.checkpoint.files import Location
+from lightning_fp8.plugins.training_saves import TrainingSaves
+
+live_plugins: "weakref.WeakSet[SharedMemoryCheckpointIO]" = weakref.WeakSet()
+
+
+class SharedMemoryCheckpointIO(CheckpointIO):
+    """Copies each checkpoint to shared memory, and writes it from another process.
+
+    With `overlap=True`, parameters and optimizer state are copied beside the next forward and
+    backward. Nothing but the optimizer's step may then change them during training.
+    """
+
+    def __init__(self, *, overlap: bool = False) -> None:
+        if not isinstance(overlap, bool):
+            raise TypeError(f"overlap must be True or False, not {overlap!r}.")
+        self.overlap = overlap
+        self._start_in_this_process()
+
+    def _start_in_this_process(self) -> None:
+        self._pid, self._checkpointer = os.getpid(), Checkpointer()
+        # Set by the companion callback, for as long as the training loop runs.
+        self.training: TrainingSaves | None = None
+        live_plugins.add(self)
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        if self._pid != os.getpid():  # a fork must leave its parent's writer and arena alone
+            self._start_in_this_process()
+        return self._checkpointer
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any | None = None
+    ) -> None:
+        """`storage_options` go to the fsspec file system of a URL."""
+        checkpointer, location = self.checkpointer, Location.of(path, **(storage_options or {}))
+        if self.training is not None:
+            self.training.save(checkpoint, location)
+        elif isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint:
+            # A Trainer's save outside its loop has no work to overlap, and is often read at once.
+            _warn_unless_installed()
+            checkpointer.save_now(checkpoint, location)
+        else:
+            checkpointer.save(checkpoint, location)
+
+    @override
+    def load_checkpoint(
+        self, path: _PATH, map_location: Any | None = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self.wait()
+        location = Location.of(path)
+        return self.checkpointer.load(
+            location, map_location=map_location, weights_only=weights_only
+        )
+
+    @override
+    def remove_checkpoint(self, path: _PATH) -> None:
+        checkpointer = self.checkpointer
+        (self.training or checkpointer).remove(Location.of(path))
+
+    def wait(self) -> None:
+        """Returns once every save is on disk. Raises `CheckpointError` if one failed."""
+        checkpointer = self.checkpointer
+        (self.training or checkpointer).wait()
+
+    def end_training(self) -> None:
+        """Waits, but leaves a failure for the next call to raise."""
+        training, self.training = self.training, None
+        if training is not None and self._pid == os.getpid():
+            training.drain()
+
+    @override
+    def teardown(self) -> None:
+        self.end_training()
+        self.checkpointer.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("_pid", "_checkpointer", "training")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_in_this_process()
+
+
+def _warn_unless_installed() -> None:
+    if not entry_points(group="lightning.pytorch.callbacks_factory", name="lightning_fp8"):
+        rank_zero_warn(
+            "Checkpoints are written synchronously, because lightning_fp8 is imported but not "
+            "installed, so Lightning cannot find its callback. Install it with pip."
+        )
