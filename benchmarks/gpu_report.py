@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.isolation import preload, run_isolated
+from benchmarks.timing import rounded
 
 ROOT = Path(__file__).parents[1]
 TOTAL_SECONDS, SECTION_SECONDS = 520, 150
@@ -43,6 +44,7 @@ LLAMA_3_8B = {
     "num_hidden_layers": 4,
     "vocab_size": 1024,
 }
+STATE_10_GB = 500, 20_000_000  # tensors, and bytes in each
 TINY_LLAMA = {
     **dict.fromkeys(LLAMA_3_8B, 1),
     "hidden_size": 32,
@@ -54,10 +56,11 @@ TINY_LLAMA = {
 def sections(tiny: bool) -> dict[str, tuple]:
     """Each benchmark's function and arguments, the most valuable first."""
     large, shapes, break_even = LARGE, SHAPES, BREAK_EVEN_SHAPES
-    llama = LLAMA_3_8B, (4, 4096)
+    llama, state = (LLAMA_3_8B, (4, 4096)), STATE_10_GB
     if tiny:
         large, llama = (48, 32, 64), (TINY_LLAMA, (2, 8))
         shapes = break_even = [large]
+        state = 2, 1000
     linear, trainer = "benchmarks.linear.linear_times", "benchmarks.trainer_step.trainer_times"
     compiled_linears = [*COMPILED[1:], "torchao rowwise, compiled"]
     return {
@@ -65,6 +68,7 @@ def sections(tiny: bool) -> dict[str, tuple]:
         "kernels": ("benchmarks.kernels.bandwidths", large[::2]),
         "linear": (linear, shapes, EAGER + compiled_linears),
         "trainer, bf16-mixed": (trainer, *llama, "bf16-mixed", [*EAGER, "tensorwise, fp8_fsdp"]),
+        "checkpoint": ("benchmarks.checkpoints.save_cost", "ours", state, 2),
         "trainer, bf16-mixed, compiled": (trainer, *llama, "bf16-mixed", COMPILED),
         "break-even": (linear, break_even, ["bf16", "tensorwise"]),
         "trainer, bf16-true": (trainer, *llama, "bf16-true", EAGER),
@@ -89,12 +93,6 @@ def describe(gpu: str, commit: str | None) -> dict:
         "commit": commit or subprocess.check_output(git, cwd=ROOT, text=True).strip(),
         "versions": {"cuda": torch.version.cuda} | {name: installed.get(name) for name in PACKAGES},
     }
-
-
-def rounded(figures: object) -> object:
-    if isinstance(figures, dict):
-        return {name: float(f"{value:.4g}") for name, value in figures.items()}
-    return figures
 
 
 def main() -> int:

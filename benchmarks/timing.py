@@ -45,3 +45,9 @@ def device_milliseconds(call: Callable[[], object], device: str) -> float:
     from triton.testing import do_bench_cudagraph
 
     return do_bench_cudagraph(call, rep=2, return_mode="median")
+
+
+def rounded(figures: object) -> object:
+    if isinstance(figures, dict):
+        return {name: float(f"{value:.4g}") for name, value in figures.items()}
+    return figures

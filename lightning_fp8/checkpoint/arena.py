@@ -35,8 +35,8 @@ class Arena:
                 f"Could not get {size / 1e6:,.0f} MB of shared memory to stage this checkpoint "
                 f"({error}). {_WAY_OUT}"
             ) from error
-        self.storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-        self.address = self.storage.data_ptr()
+        self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self.address = self.bytes.data_ptr()
 
     def touch(self) -> None:
         """Takes the page faults that the first copy would."""

@@ -1,9 +1,11 @@
 """Copies live storages to the arena, and tells when the bytes have landed."""
 
 import ctypes
+import sys
 import threading
 from collections import defaultdict
 from concurrent.futures import Future
+from itertools import groupby
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,7 +14,9 @@ from lightning_fp8.checkpoint.arena import Arena
 
 # Under this, the call costs more than torch's threads gain.
 _SMALL_BYTES = 1 << 18
-_COMPARED_BYTES = 1 << 22
+# A slice of this copies in half the time of a call to `ctypes.memmove`.
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(0)).cast("B")
+_COMPARED_WORDS = 1 << 20
 Move = tuple[UntypedStorage, int]  # a source, and its offset in the arena
 Overlapped = dict[UntypedStorage, Tensor]
 
@@ -38,8 +42,8 @@ class Copy:
         self._versions = [(tensor, tensor._version) for tensor in overlapped.values()]
         self._torn, self._lock = False, threading.RLock()
         groups: dict[tuple[bool, torch.device], list[Move]] = defaultdict(list)
-        for move in moves:
-            groups[move[0] in overlapped, move[0].device].append(move)
+        for kind, run in groupby(moves, lambda move: (move[0] in overlapped, move[0].device)):
+            groups[kind] += run
 
         events, on_host = [], []
         # The overlapped ones last, or the others would queue behind them for the copy engine.
@@ -114,19 +118,23 @@ def _copy(arena: Arena, moves: list[Move], device: torch.device) -> None:
     for source, offset in moves:
         size = source.nbytes()
         if on_cpu and size < _SMALL_BYTES:
-            ctypes.memmove(arena.address + offset, source.data_ptr(), size)
+            start, target = source.data_ptr(), arena.address + offset
+            _MEMORY[target : target + size] = _MEMORY[start : start + size]
         elif size:
-            arena.storage[offset : offset + size].copy_(source, non_blocking=on_gpu)
+            live = _as_words(source)
+            staged = arena.bytes[offset : offset + size].view(live.dtype)
+            staged.copy_(live, non_blocking=on_gpu)
 
 
-def _as_tensor(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def _as_words(storage: UntypedStorage) -> Tensor:
+    """On a CPU, torch copies and compares wide integers faster than bytes."""
+    word = torch.uint8 if storage.nbytes() % 8 or storage.data_ptr() % 8 else torch.int64
+    return torch.empty(0, dtype=word, device=storage.device).set_(storage)
 
 
 def holds_already(arena: Arena, source: UntypedStorage, offset: int) -> bool:
     """Whether the arena has the bytes of `source`. It is read in pieces, to spare GPU memory."""
-    size = source.nbytes()
-    live, staged = _as_tensor(source), _as_tensor(arena.storage)[offset : offset + size]
-    word = torch.uint8 if size % 8 or source.data_ptr() % 8 else torch.int64
-    pieces = zip(live.split(_COMPARED_BYTES), staged.split(_COMPARED_BYTES), strict=True)
-    return not size or all(torch.equal(a.view(word), b.to(a.device).view(word)) for a, b in pieces)
+    live = _as_words(source)
+    staged = arena.bytes[offset : offset + source.nbytes()].view(live.dtype)
+    pieces = zip(live.split(_COMPARED_WORDS), staged.split(_COMPARED_WORDS), strict=True)
+    return all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in pieces)

@@ -1,6 +1,7 @@
 """Anonymous shared memory, and how much of it this process may still take."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,10 +14,15 @@ _CGROUP_2 = "sys/fs/cgroup", "memory.max", "memory.current", ""
 _CGROUP_1 = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def anonymous_file(name: str) -> IO[bytes]:
     """Memory with no path: /dev/shm does not limit it, and it goes with its last user."""
     # Through libc, since Pythons built for old systems, as conda's are, lack `os.memfd_create`.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    descriptor = _libc().memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return open(descriptor, "w+b")

@@ -1,83 +1,131 @@
-"""Splits a state into a pickle and the storages that it refers to, as `torch.save` does."""
+"""Splits a state into a pickle and the storages that it refers to, as `torch.save` does.
+
+torch's own reduction of a tensor takes ten times as long as copying a small one. So the pickler
+leaves a marker for each plain tensor, and opcodes made once for each kind of view replace it.
+"""
 
 import ctypes
+import functools
 import io
 import pickle
+import secrets
+import struct
 from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, strided
 from torch._utils import _rebuild_tensor_v2, _rebuild_tensor_v3
-from torch.serialization import DEFAULT_PROTOCOL, location_tag
+from torch.serialization import location_tag
 from torch.storage import TypedStorage, _dtype_to_storage_type_map
 
+_PROTOCOL = 2  # what `weights_only` reads. It has no frames, so opcodes can be spliced.
 # Newer dtypes, such as fp8, have no class. Their storages are saved as bytes.
 _STORAGE_CLASSES = {
     dtype: getattr(torch, name) for dtype, name in _dtype_to_storage_type_map().items()
 }
-
-
-class _Reference(tuple):
-    """The persistent id of a storage, in the form that `torch.load` takes."""
+_MARKER = secrets.randbits(128)
+_MARKER_OPCODES = pickle.dumps(_MARKER, _PROTOCOL)[2:-1] + pickle.BINPERSID
 
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, DEFAULT_PROTOCOL)
-        self.storages: list[UntypedStorage] = []
-        self._references: dict[UntypedStorage, tuple[_Reference, torch.dtype | None]] = {}
+        super().__init__(file, _PROTOCOL)
+        # Each storage's key, and the dtype that it was first met with.
+        self.storages: dict[UntypedStorage, tuple[int, torch.dtype | None]] = {}
+        self.tensors: list[Tensor] = []
+        # Four for each tensor: what comes before its marker, and the three parts that replace it.
+        self.pieces: list[bytes] = []
 
-    def _refer(
-        self, storage: UntypedStorage, dtype: torch.dtype | None, on_cpu: bool = False
-    ) -> tuple[_Reference, torch.dtype | None]:
-        """The reference to `storage`, and the dtype that it was first saved with."""
-        known = self._references.get(storage)
-        if known is None:
-            key, place = str(len(self.storages)), "cpu" if on_cpu else location_tag(storage)
-            if dtype and dtype in _STORAGE_CLASSES and storage.nbytes() % dtype.itemsize == 0:
-                kind, count = _STORAGE_CLASSES[dtype], storage.nbytes() // dtype.itemsize
-            else:
-                kind, count, dtype = UntypedStorage, storage.nbytes(), None
-            known = _Reference(("storage", kind, key, place, count)), dtype
-            self._references[storage] = known
-            self.storages.append(storage)
-        return known
-
-    def persistent_id(self, value: Any) -> tuple | None:
+    def persistent_id(self, value: Any) -> int | tuple | None:
         kind = type(value)
-        if kind is _Reference:
-            return tuple(value)
+        if kind is Tensor and _is_plain(value):
+            storage, dtype = value.untyped_storage(), value.dtype
+            key, saved_as = self.storages.setdefault(storage, (len(self.storages), dtype))
+            before, after = _tensor_opcodes(
+                saved_as, "cpu" if value.is_cpu else location_tag(storage), storage.nbytes(),
+                dtype, value.storage_offset(), value.shape, value.stride(),
+            )  # fmt: skip
+            self.tensors.append(value)
+            self.pieces += b"", before, _key_opcodes(key), after
+            return _MARKER
         if kind is UntypedStorage:
-            return tuple(self._refer(value, None)[0])
+            return self._reference(value, None)
         if kind is TypedStorage:
             storage = value._untyped_storage
-            reference, dtype = self._refer(storage, value.dtype)
-            if dtype != value.dtype:  # torch would load it with the other dtype
-                reference, _ = self._refer(storage.clone(), value.dtype)
-            return tuple(reference)
+            if storage in self.storages and self.storages[storage][1] != value.dtype:
+                storage = storage.clone()  # torch would load it with the other dtype
+            return self._reference(storage, value.dtype)
         return None
 
-    def reducer_override(self, tensor: Any) -> Any:
-        """Plain tensors skip torch's own reduction, which takes several times as long."""
-        if type(tensor) is not Tensor or not _is_plain(tensor):
-            return NotImplemented
-        dtype = tensor.dtype
-        reference, saved_as = self._refer(tensor.untyped_storage(), dtype, tensor.is_cpu)
-        view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        arguments: tuple = reference, *view, tensor.requires_grad, OrderedDict()
-        if saved_as is dtype:
-            return _rebuild_tensor_v2, arguments
-        return _rebuild_tensor_v3, (*arguments, dtype)
+    def _reference(self, storage: UntypedStorage, dtype: torch.dtype | None) -> tuple:
+        key, saved_as = self.storages.setdefault(storage, (len(self.storages), dtype))
+        return _persistent_id(saved_as, str(key), location_tag(storage), storage.nbytes())
+
+    def keep_identities(self) -> None:
+        """Makes a tensor that occurs twice load as one object, through pickle's memo."""
+        if len(set(map(id, self.tensors))) == len(self.tensors):
+            return
+        first_free, slots = len(self.memo.copy()), {}  # type: ignore[attr-defined]
+        for index, tensor in enumerate(self.tensors):
+            if id(tensor) in slots:
+                self.pieces[4 * index + 1 : 4 * index + 4] = (
+                    pickle.LONG_BINGET,
+                    slots[id(tensor)],
+                    b"",
+                )
+            else:
+                slots[id(tensor)] = struct.pack("<I", first_free + index)
+                self.pieces[4 * index + 3] += pickle.LONG_BINPUT + slots[id(tensor)]
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return (
         (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout is torch.strided
+        and tensor.layout is strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and not tensor.__dict__
+        and not (tensor.requires_grad or tensor.__dict__)
     )
+
+
+def _persistent_id(dtype: torch.dtype | None, key: str, place: str, size: int) -> tuple:
+    if dtype and dtype in _STORAGE_CLASSES and size % dtype.itemsize == 0:
+        return "storage", _STORAGE_CLASSES[dtype], key, place, size // dtype.itemsize
+    return "storage", UntypedStorage, key, place, size
+
+
+def _opcodes(*values: Any) -> bytes:
+    """Opcodes that push `values`, and leave the memo alone."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, _PROTOCOL)
+    pickler.fast = True
+    pickler.dump((*values, None, None, None))  # more than three, so the tuple has a MARK
+    return file.getvalue()[3:-5]
+
+
+@functools.cache
+def _key_opcodes(key: int) -> bytes:
+    return pickle.BINUNICODE + struct.pack("<I", len(str(key))) + str(key).encode()
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _tensor_opcodes(
+    saved_as: torch.dtype | None,
+    place: str,
+    size: int,
+    dtype: torch.dtype,
+    offset: int,
+    shape: torch.Size,
+    stride: tuple[int, ...],
+) -> tuple[bytes, bytes]:
+    """The opcodes that rebuild a tensor, before and after those of its storage's key."""
+    tag, kind, _, place, count = _persistent_id(saved_as, "", place, size)
+    typed = kind is _STORAGE_CLASSES.get(dtype)
+    rebuild, extra = (_rebuild_tensor_v2, ()) if typed else (_rebuild_tensor_v3, (dtype,))
+    before = _opcodes(rebuild) + pickle.MARK + pickle.MARK + _opcodes(tag, kind)
+    view = _opcodes(offset, tuple(shape), stride, False, OrderedDict(), *extra)
+    reference = _opcodes(place, count) + pickle.TUPLE + pickle.BINPERSID
+    return before, reference + view + pickle.TUPLE + pickle.REDUCE
 
 
 def split(state: Any) -> list[UntypedStorage]:
@@ -85,7 +133,10 @@ def split(state: Any) -> list[UntypedStorage]:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(state)
-    pickled = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    pickler.keep_identities()
+    pieces = [*pickler.pieces, b""]
+    pieces[::4] = file.getvalue().split(_MARKER_OPCODES)
+    pickled = torch.frombuffer(bytearray().join(pieces), dtype=torch.uint8)
     return [*pickler.storages, pickled.untyped_storage()]
 
 

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from itertools import accumulate
 
 import torch
 from torch import UntypedStorage
@@ -56,10 +57,8 @@ class Stage:
 
     def stage_alone(self, sources: list[UntypedStorage], overlapped: Overlapped) -> list[Span]:
         """Overwrites the arena, which the writer must have finished with."""
-        spans, end = [], 0
-        for source in sources:
-            spans.append((end, size := source.nbytes()))
-            end += _aligned(size)
+        sizes = [source.nbytes() for source in sources]
+        *offsets, end = accumulate(map(_aligned, sizes), initial=0)
         # An arena made on a guess may be far too large. One that was filled will be filled again.
         guessed = self._prepared is not None
         self._clear()
@@ -67,7 +66,8 @@ class Stage:
         if self.arena is None or self.arena.size < end or (guessed and self.arena.size > limit):
             self.free()
             self.arena = Arena(with_spare_room(end))
-        moves = [(source, span[0]) for source, span in zip(sources, spans, strict=True)]
+        spans = list(zip(offsets, sizes, strict=True))
+        moves = list(zip(sources, offsets, strict=True))
         return self._start_copy(sources, spans, end, moves, overlapped)
 
     def stage_beside(

@@ -5,6 +5,7 @@ job's description, and for a save the arena. The trainer sends `GO` on the job's
 arena is filled, and the writer answers `DONE` or the cause of a failure.
 """
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -33,6 +34,8 @@ class Request(NamedTuple):
 
 def serve(requests: socket.socket, trainer_pid: int) -> None:
     """Works in order until the trainer has gone and everything that it handed over is done."""
+    with contextlib.suppress(OSError):  # so that waking up does not push the trainer off its core
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     failed_generation = None
     while _has_news(requests, trainer_pid):
         _, descriptors, _, _ = socket.recv_fds(requests, 1, 3)

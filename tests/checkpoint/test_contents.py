@@ -65,6 +65,7 @@ def test_dtypes_ties_and_views_survive(io, device, tmp_path, mmap):
         "views": [base, base.T, base[2:, ::3], base[0].expand(5, 8), base.view(torch.int16)],
         "small": [torch.empty(0, 3, device=device), torch.tensor(2.5, device=device), base[:0]],
         "model": model.state_dict(),
+        "again": [base, "again", base],
     }
     got = saved(io, state, tmp_path / "a.ckpt", weights_only=True, mmap=mmap)
     for name in ("dtypes", "views", "small"):
@@ -78,6 +79,8 @@ def test_dtypes_ties_and_views_survive(io, device, tmp_path, mmap):
             assert ours.untyped_storage().data_ptr() % 64 == 0
     assert all(shared(got["views"][0], view) for view in got["views"])
     assert shared(got["model"]["0.weight"], got["model"]["2.weight"])
+    assert got["again"][0] is got["again"][2] is got["views"][0]
+    assert got["again"][1] == "again"
     assert got["model"]._metadata == state["model"]._metadata
     assert_equal(got["model"], state["model"])
 
