@@ -47,6 +47,7 @@ LLAMA_3_8B = {
 STATE_10_GB = 500, 20_000_000  # tensors, and bytes in each
 TINY_LLAMA = {
     **dict.fromkeys(LLAMA_3_8B, 1),
+    "num_hidden_layers": 2,
     "hidden_size": 32,
     "intermediate_size": 32,
     "vocab_size": 8,
@@ -68,6 +69,7 @@ def sections(tiny: bool) -> dict[str, tuple]:
         "kernels": ("benchmarks.kernels.bandwidths", large[::2]),
         "linear": (linear, shapes, EAGER + compiled_linears),
         "trainer, bf16-mixed": (trainer, *llama, "bf16-mixed", [*EAGER, "tensorwise, fp8_fsdp"]),
+        "recompute": ("benchmarks.recompute.recompute_costs", *llama),
         "checkpoint": ("benchmarks.checkpoints.save_cost", "ours", state, 2),
         "trainer, bf16-mixed, compiled": (trainer, *llama, "bf16-mixed", COMPILED),
         "break-even": (linear, break_even, ["bf16", "tensorwise"]),

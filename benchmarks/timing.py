@@ -17,7 +17,9 @@ def now(device: str) -> float:
     return time.perf_counter()
 
 
-def milliseconds(calls: dict[str, Callable[[], object]], device: str) -> dict[str, float]:
+def milliseconds(
+    calls: dict[str, Callable[[], object]], device: str, rounds: int = ROUNDS
+) -> dict[str, float]:
     """The median wall time of each call, Python included.
 
     The calls take turns, because a GPU slows down as it reaches its power limit.
@@ -34,8 +36,8 @@ def milliseconds(calls: dict[str, Callable[[], object]], device: str) -> dict[st
         seconds(call, 2)  # compiles
         if device == "cuda":
             repeats[name] += int(SECONDS_PER_ROUND / seconds(call, 3))
-    rounds = [{n: seconds(call, repeats[n]) for n, call in calls.items()} for _ in range(ROUNDS)]
-    return {name: 1e3 * statistics.median(times[name] for times in rounds) for name in calls}
+    timed = [{n: seconds(call, repeats[n]) for n, call in calls.items()} for _ in range(rounds)]
+    return {name: 1e3 * statistics.median(times[name] for times in timed) for name in calls}
 
 
 def device_milliseconds(call: Callable[[], object], device: str) -> float:

@@ -66,7 +66,8 @@ class _Pickler(pickle.Pickler):
         """Makes a tensor that occurs twice load as one object, through pickle's memo."""
         if len(set(map(id, self.tensors))) == len(self.tensors):
             return
-        first_free, slots = len(self.memo.copy()), {}  # type: ignore[attr-defined]
+        first_free = len(self.memo.copy())
+        slots: dict[int, bytes] = {}
         for index, tensor in enumerate(self.tensors):
             if id(tensor) in slots:
                 self.pieces[4 * index + 1 : 4 * index + 4] = (

@@ -3,9 +3,11 @@
 Eager calls go straight to the implementation, since the dispatcher costs about as much as a launch.
 """
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, TypeVar
 from typing import cast as as_type
@@ -19,6 +21,17 @@ from lightning_fp8.kernels.layout import Layouts, empty_amax, empty_layouts
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("lightning_fp8", "DEF")
+_dispatches = ContextVar("dispatches", default=False)
+
+
+@contextlib.contextmanager
+def as_operators() -> Iterator[None]:
+    """Sends eager calls through the dispatcher, so that a dispatch mode sees each as a whole."""
+    token = _dispatches.set(True)
+    try:
+        yield
+    finally:
+        _dispatches.reset(token)
 
 
 @functools.cache
@@ -40,7 +53,8 @@ def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Fun
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
-            return operator(*args) if torch.compiler.is_compiling() else function(*args)
+            dispatches = torch.compiler.is_compiling() or _dispatches.get()
+            return operator(*args) if dispatches else function(*args)
 
         return as_type(Function, call)
 

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 STATE_VERSION = 1
 
 
-def check_version(version: int) -> None:
-    if version > STATE_VERSION:
+def check_version(version: int, newest: int = STATE_VERSION) -> None:
+    if version > newest:
         raise ValueError(
             f"This fp8 state has format version {version}, and this release reads up to "
-            f"{STATE_VERSION}. Upgrade lightning_fp8."
+            f"{newest}. Upgrade lightning_fp8."
         )
 
 

@@ -35,4 +35,4 @@ def small_llama(**changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = dict(vocab_size=96, hidden_size=64, intermediate_size=160, num_hidden_layers=2)  # noqa: C408
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, **changes))
+    return LlamaForCausalLM(LlamaConfig(**sizes | changes, num_attention_heads=4))

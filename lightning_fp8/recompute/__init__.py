@@ -1,0 +1,1 @@
+"""Activation checkpointing in plain PyTorch. `apply.checkpoint_activations` is the way in."""
