@@ -84,5 +84,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     for case in parser.parse_args().cases:
-        for name, figures in recompute_costs("cpu", *CASES[case], rounds=15):
+        for name, figures in recompute_costs("cpu", *CASES[case], rounds=21):
             print(json.dumps({f"{case}, {name}": rounded(figures)}), flush=True)

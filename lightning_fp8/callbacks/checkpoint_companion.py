@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from typing_extensions import override
 
 from lightning_fp8.plugins.checkpoint_io import SharedMemoryCheckpointIO, live_plugins
@@ -32,36 +33,25 @@ class CheckpointCompanion(Callback):
         if _plugin(trainer) is None:
             return
         owner: Any = trainer
-        ours = CheckpointCompanion, _AfterSavers
+        ours = CheckpointCompanion, _BeforeSavers, _AfterSavers
         others = [callback for callback in owner.callbacks if not isinstance(callback, ours)]
-        links = any(getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
-        owner.callbacks = [self, *others, *([_AfterSavers()] if links else [])]
+        savers = trainer.checkpoint_callbacks
+        first = others.index(savers[0]) if savers else len(others)
+        links = any(getattr(saver, "save_last", None) == "link" for saver in savers)
+        last = [_AfterSavers()] if links else []
+        owner.callbacks = [self, *others[:first], _BeforeSavers(), *others[first:], *last]
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if plugin := _plugin(trainer):
             plugin.training = TrainingSaves(trainer, plugin.checkpointer, plugin.overlap)
 
-    def _before_savers(self, trainer: Trainer, moment: Moment) -> None:
-        if saves := _saves(trainer):
-            saves.before_savers(moment)
-
-    @override
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._before_savers(trainer, "batch")
-
-    @override
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._before_savers(trainer, "validation")
-
-    @override
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._before_savers(trainer, "epoch")
-
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # At an epoch's end the savers run last, whatever the order of the callbacks.
         _after_savers(trainer)
+        if any(isinstance(c, StochasticWeightAveraging) for c in trainer.callbacks):  # type: ignore[attr-defined]
+            self._hold(trainer)
 
     def _hold(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if plugin := _plugin(trainer):
@@ -89,6 +79,26 @@ class CheckpointCompanion(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if plugin := _plugin(trainer):
             plugin.teardown()  # not every strategy does
+
+
+class _BeforeSavers(Callback):
+    """Runs just ahead of the checkpoint callbacks."""
+
+    def _announce(self, trainer: Trainer, moment: Moment) -> None:
+        if saves := _saves(trainer):
+            saves.before_savers(moment)
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._announce(trainer, "batch")
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._announce(trainer, "validation")
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._announce(trainer, "epoch")
 
 
 def _after_savers(trainer: Trainer) -> None:

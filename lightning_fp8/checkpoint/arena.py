@@ -1,5 +1,6 @@
 """One block of memory that the trainer, the GPU and the writer all reach."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -49,6 +50,8 @@ class Arena:
             runtime = torch.cuda.cudart()
             error = runtime.cudaHostRegister(self.address, self.size, _PINNED_FOR_ALL_GPUS)
         if int(error):
+            with contextlib.suppress(RuntimeError):  # CUDA reports it again at the next launch
+                torch.ones(1, device=gpu)
             raise MemoryError(
                 f"CUDA could not pin {self.size / 1e6:,.0f} MB of host memory to stage this "
                 f"checkpoint ({runtime.cudaGetErrorString(error)}). {_WAY_OUT}"

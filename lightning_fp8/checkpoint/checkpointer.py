@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fp8.checkpoint import files
+from lightning_fp8.checkpoint import files, peers
 from lightning_fp8.checkpoint.archive import write_archive
 from lightning_fp8.checkpoint.arena import check_room
 from lightning_fp8.checkpoint.files import CheckpointError, Location
@@ -62,16 +62,14 @@ class Checkpointer:
             return
         with self._staging:
             sources, late = split(state), {t.untyped_storage(): t for t in overlapped}
-            spans = None
+            staged = None
             if unchanged or self._is_writing():
-                spans = self._stage.stage_beside(sources, late, unchanged, self._is_writing)
-            if spans is None:
+                staged = self._stage.stage_beside(sources, late, unchanged, self._is_writing)
+            if staged is None:
                 self._queue.drain()
-                spans = self._stage.stage_alone(sources, late)
-            assert self._stage.arena is not None
-            assert self._stage.copy is not None
-            arena = self._stage.arena.file.fileno()
-            self._queue.submit(location, spans, arena, self._stage.copy.landed)
+                staged = self._stage.stage_alone(sources, late)
+            job = self._queue.submit(location, staged)
+        peers.announce_write(lambda: job.answer(block=True))
         self.check()
 
     def _is_writing(self) -> bool:
@@ -94,7 +92,7 @@ class Checkpointer:
         if self._queue.has_writer and location.suits_writer:
             self._queue.submit(location)
         else:
-            self.wait()
+            self._queue.wait()
             files.remove(location)
 
     def load(self, location: Location, **load_options: Any) -> Any:
@@ -114,7 +112,9 @@ class Checkpointer:
         return self._queue.drain()
 
     def wait(self) -> None:
+        """Also for the saves that other ranks have started."""
         self._queue.wait()
+        peers.await_announced_writes()
 
     def close(self) -> None:
         """Waits, then gives back the memory and the writer. A later save gets new ones."""

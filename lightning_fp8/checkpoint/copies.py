@@ -90,10 +90,11 @@ class Copy:
                 )
             if self._earlier is not None:
                 self._earlier.landed.result()
-            self.landed.set_result(None)
-        except BaseException as error:
+        except Exception as error:
             self._host_copied.set()
             self.landed.set_exception(error)
+        else:
+            self.landed.set_result(None)
 
     def _note_writes(self) -> bool:
         """Whether an overlapped source changed before the copy landed or was held."""

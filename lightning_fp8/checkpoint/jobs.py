@@ -11,8 +11,11 @@ import socket
 import subprocess
 import sys
 import weakref
+from array import array
 from concurrent.futures import Future
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_fp8.checkpoint import files, writer
 from lightning_fp8.checkpoint.files import CheckpointError, Location
@@ -37,6 +40,12 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     ours.setblocking(True)  # whatever `socket.setdefaulttimeout` says
     theirs.setblocking(True)
     return ours, theirs
+
+
+class Staged(NamedTuple):
+    arena: int  # its file descriptor
+    spans: list[writer.Span]
+    landed: Future[None]
 
 
 class Job:
@@ -91,7 +100,7 @@ class JobQueue:
     """The jobs whose outcome has not been collected, in the order in which they run."""
 
     def __init__(self) -> None:
-        self.jobs: tuple[Job, ...] = ()
+        self.jobs: list[Job] = []
         self._writer: tuple[subprocess.Popen, socket.socket] | None = None
         self._generation = 0
 
@@ -118,59 +127,56 @@ class JobQueue:
                 theirs.close()
         return self._writer
 
-    def submit(
-        self,
-        location: Location,
-        spans: list[writer.Span] | None = None,
-        arena: int | None = None,
-        landed: Future[None] | None = None,
-    ) -> None:
-        """A removal, or a save of `spans` that starts when their copy has `landed`."""
+    def submit(self, location: Location, staged: Staged | None = None) -> Job:
+        """A save of `staged`, or else a removal."""
         if len(self.jobs) >= MAX_JOBS:
             self.jobs[-MAX_JOBS].answer(block=True)
         try:
-            job = self._send(location, spans, arena)
+            return self._send(location, staged)
         except ConnectionError:
             self.stop_writer()
-            if spans is None:
+            if staged is None:
                 self.wait()  # a new writer would not know which saves the dead one lost
-            job = self._send(location, spans, arena)
-        try:
-            self.jobs += (job,)
-        finally:
-            if landed is None:
-                job.release()
-            else:
-                landed.add_done_callback(lambda copy: job.release(copy.exception()))
+            return self._send(location, staged)
 
-    def _send(self, location: Location, spans: list[writer.Span] | None, arena: int | None) -> Job:
+    def _send(self, location: Location, staged: Staged | None) -> Job:
         process, requests = self.start_writer()
         remote = None
         if location.fs is not None:
             remote = sys.path, dict(os.environ), pickle.dumps(location.fs)
+        request = writer.Request(location.path, remote, staged and staged.spans, self._generation)
         ours, theirs = _socket_pair()
-        job = Job(location, spans is not None, ours, process)
+        job = Job(location, staged is not None, ours, process)
         with theirs, anonymous_file("lightning_fp8-job") as text:
-            pickle.dump(writer.Request(location.path, remote, spans, self._generation), text)
+            pickle.dump(request, text)
             text.flush()
-            arenas = [] if arena is None else [arena]
-            socket.send_fds(requests, [b"!"], [theirs.fileno(), text.fileno(), *arenas])
+            descriptors = array("i", [theirs.fileno(), text.fileno()])
+            if staged is None:
+                job.release()
+            else:
+                descriptors.append(staged.arena)
+                staged.landed.add_done_callback(lambda copy: job.release(copy.exception()))
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)]
+            # Sent and noted in one call into C, so that no signal handler runs between the two.
+            self.jobs.extend(compress([job], map(requests.sendmsg, [[b"!"]], [rights])))
         return job
 
     def drain(self) -> bool:
         """Waits for every job and tells if all succeeded. It leaves failures for `check`."""
-        return not [job for job in self.jobs if job.failure()]
+        return not [job for job in self.jobs.copy() if job.failure()]
 
     def check(self) -> None:
         """Forgets the jobs that are done. If one failed, waits for the rest and raises."""
-        for job in self.jobs:
+        for job in self.jobs.copy():
             if job.answer(block=False) is None:
                 return
             if job.failure():
                 failures = [failure for other in self.jobs if (failure := other.failure())]
-                self.jobs, self._generation = (), self._generation + 1
+                self._generation += 1
+                self.jobs.clear()
                 raise CheckpointError("\n".join(failures))
-            self.jobs = tuple(other for other in self.jobs if other is not job)
+            with contextlib.suppress(ValueError):  # a signal handler was here first
+                self.jobs.remove(job)
 
     def wait(self) -> None:
         self.drain()

@@ -1,6 +1,7 @@
 """Keeps links such as last.ckpt on a whole checkpoint while their new targets are being written."""
 
 import os
+from pathlib import Path
 
 from lightning_fp8.checkpoint.files import Location, replace_link
 
@@ -19,11 +20,21 @@ class LinkKeeper:
 
     def watch(self, link: str) -> bool:
         """False if `link` is not a link to a file, so that there is nothing to fall back on."""
+        self._whole = {
+            known: whole for known, whole in self._whole.items() if os.path.islink(known)
+        }
         if os.path.islink(link) and os.path.exists(link):
             self._whole.setdefault(link, os.readlink(link))
             return True
         self._whole.pop(link, None)
         return False
+
+    def has_other_link(self, file: Location, folder: str) -> bool:
+        """Whether a link that is not watched, such as an earlier run's, leads to `file`."""
+        links = (
+            os.path.join(folder, path.name) for path in Path(folder).glob("*") if path.is_symlink()
+        )
+        return any(link not in self._whole and _same(link, file.path) for link in links)
 
     def postpones(self, removal: Location) -> bool:
         """Keeps the removal for `catch_up`, if a link falls back on that file."""
@@ -32,7 +43,9 @@ class LinkKeeper:
         return needed
 
     def _needs(self, file: Location) -> bool:
-        return any(_resolve(link, whole) == file.path for link, whole in self._whole.items())
+        if os.path.islink(file.path):
+            return False
+        return any(_same(_resolve(*pair), file.path) for pair in self._whole.items())
 
     def fall_back(self) -> None:
         """Points each link that has been left dangling at its earlier target."""
@@ -57,4 +70,8 @@ class LinkKeeper:
 
 
 def _resolve(link: str, target: str) -> str:
-    return os.path.abspath(os.path.join(os.path.dirname(link), target))
+    return os.path.join(os.path.dirname(link), target)
+
+
+def _same(a: str, b: str) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b)

@@ -13,6 +13,7 @@ from torch import UntypedStorage
 from lightning_fp8.checkpoint.archive import ALIGNMENT
 from lightning_fp8.checkpoint.arena import Arena
 from lightning_fp8.checkpoint.copies import Copy, Move, Overlapped, holds_already
+from lightning_fp8.checkpoint.jobs import Staged
 from lightning_fp8.checkpoint.writer import Span
 
 # Enough for two checkpoint callbacks that both keep a last.ckpt.
@@ -55,7 +56,7 @@ class Stage:
 
         threading.Thread(target=make, daemon=False).start()
 
-    def stage_alone(self, sources: list[UntypedStorage], overlapped: Overlapped) -> list[Span]:
+    def stage_alone(self, sources: list[UntypedStorage], overlapped: Overlapped) -> Staged:
         """Overwrites the arena, which the writer must have finished with."""
         sizes = [source.nbytes() for source in sources]
         *offsets, end = accumulate(map(_aligned, sizes), initial=0)
@@ -76,7 +77,7 @@ class Stage:
         overlapped: Overlapped,
         unchanged: bool,
         is_writing: Callable[[], bool],
-    ) -> list[Span] | None:
+    ) -> Staged | None:
         """Shares what the last save staged and adds the rest, or returns None if it will not fit.
 
         Bytes are compared, unless `unchanged` vouches for the storages that both saves have. Once
@@ -113,12 +114,12 @@ class Stage:
         end: int,
         moves: list[Move],
         overlapped: Overlapped,
-    ) -> list[Span]:
+    ) -> Staged:
         assert self.arena is not None
         self._end, self._sharing_saves = end, self._sharing_saves + 1
         self.copy = Copy(self.arena, moves, overlapped, self.copy)
         self._sources, self._spans = list(map(weakref.ref, sources)), spans
-        return spans
+        return Staged(self.arena.file.fileno(), spans, self.copy.landed)
 
     def _clear(self) -> None:
         if self._prepared is not None:

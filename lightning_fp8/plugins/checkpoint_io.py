@@ -73,15 +73,17 @@ class SharedMemoryCheckpointIO(CheckpointIO):
         (self.training or checkpointer).remove(Location.of(path))
 
     def wait(self) -> None:
-        """Returns once every save is on disk. Raises `CheckpointError` if one failed."""
+        """Returns once every rank's saves are on disk. Raises `CheckpointError` if one failed."""
         checkpointer = self.checkpointer
-        (self.training or checkpointer).wait()
+        if self.training is not None:
+            self.training.drain()
+        checkpointer.wait()
 
     def end_training(self) -> None:
         """Waits, but leaves a failure for the next call to raise."""
-        training, self.training = self.training, None
-        if training is not None and self._pid == os.getpid():
-            training.drain()
+        if self.training is not None and self._pid == os.getpid():
+            self.training.drain()
+        self.training = None
 
     @override
     def teardown(self) -> None:

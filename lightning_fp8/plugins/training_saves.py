@@ -1,21 +1,20 @@
 """Saves during one training loop, such that what reads the disk directly sees no difference."""
 
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
 
 from lightning_fp8.checkpoint.checkpointer import Checkpointer
 from lightning_fp8.checkpoint.files import Location
 from lightning_fp8.checkpoint.links import LinkKeeper
 from lightning_fp8.plugins import checkpoint_names as names
+from lightning_fp8.plugins.trainer_tensors import likely_size, stepped_tensors
 
 
 class TrainingSaves:
@@ -46,8 +45,9 @@ class TrainingSaves:
         )
         self._prepares = bool(self._savers) and trainer.is_global_zero and not self._synchronous
         self._first_step = trainer.global_step
-        # The callbacks that may save in the current hook, and the last save there.
+        # The callbacks that may save in the current hook, and the last save's owner and path.
         self._due: list[ModelCheckpoint] = []
+        self._owner: ModelCheckpoint | None = None
         self._just_saved: str | None = None
 
     def _immediate_readers(self) -> Iterator[str]:
@@ -60,40 +60,44 @@ class TrainingSaves:
                     yield f"{type(logger).__name__}.after_save_checkpoint"
 
     def before_savers(self, moment: names.Moment) -> None:
-        """Call this ahead of each hook in which a `ModelCheckpoint` can save."""
+        """Call this just ahead of the checkpoint callbacks, in each hook where they can save."""
         if not self._trainer.is_global_zero:
             return
         self.after_savers()
         self._checkpointer.check()
+        if not self._checkpointer.pending:
+            self.wait()
         if self._prepares and self._trainer.global_step > self._first_step:
             self._prepare()  # not sooner, since the first step makes the optimizer's state
-        self._due = [s for s in self._savers if names.may_save(s, self._trainer, moment)]
+        self._due = names.due(self._savers, self._trainer, moment)
+        is_behind = self._links.is_behind or self._unannounced
         pending = self._checkpointer.pending
-        if not pending or (self._due and self._must_be_on_disk(pending)):
+        if self._due and (is_behind or any(self._is_sought(*job) for job in pending)):
             self.wait()
+            self._due = names.due(self._savers, self._trainer, moment)
 
     def after_savers(self) -> None:
-        self._due, self._just_saved = [], None
+        self._due, self._owner, self._just_saved = [], None, None
         self._links.fall_back()
 
-    def _must_be_on_disk(self, pending: list[tuple[Location, bool]]) -> bool:
-        behind = self._links.is_behind or bool(self._unannounced)
-        return behind or any(self._seekers(*job) for job in pending)
-
-    def _sought(self) -> Iterator[re.Pattern[str]]:
-        return (name for saver in self._due for name in names.sought_names(saver, self._trainer))
-
-    def _seekers(self, location: Location, will_exist: bool) -> int:
-        """How many searches for a free name would go wrong while this job is pending."""
-        count = sum(bool(name.fullmatch(location.path)) for name in self._sought())
-        return count if count and location.exists() != will_exist else 0
+    def _is_sought(self, location: Location, will_exist: bool) -> bool:
+        """Whether a search for a free name, still to come in this hook, would be misled."""
+        for saver in self._due:
+            is_owner = saver is self._owner  # and so it has chosen the name of its own file
+            if is_owner and will_exist and location.path == names.path_of(saver.last_model_path):
+                continue
+            sought = names.sought_names(saver, self._trainer, only_last=is_owner)
+            if any(name.fullmatch(location.path) for name in sought):
+                return location.exists() != will_exist
+        return False
 
     def save(self, checkpoint: dict[str, Any], location: Location) -> None:
         if self._links.is_behind:
             self.drain()
-        owner = next((saver for saver in self._due if location.path in _files_of(saver)), None)
+        owners = [saver for saver in self._due if location.path in names.files_of(saver)]
+        owner = self._owner = owners[0] if len(owners) == 1 else None
         just_saved, self._just_saved = self._just_saved, None
-        if self._must_block(location, owner):
+        if len(owners) > 1 or self._must_block(location):
             self.drain()
             self._checkpointer.save_now(checkpoint, location)
             return
@@ -102,31 +106,36 @@ class TrainingSaves:
             owner is not None
             and owner.save_last is True
             and not self._has_save_hooks
-            and _path(owner.last_model_path) == location.path != just_saved
-            and _path(names.latest_save(owner)) == just_saved
+            and names.path_of(owner.last_model_path) == location.path != just_saved
+            and names.latest_save(owner) == just_saved
         )
-        overlapped = self._stepped_tensors() if self._overlap else ()
+        overlapped = stepped_tensors(self._trainer) if self._overlap else ()
         self._checkpointer.save(checkpoint, location, overlapped, unchanged)
         self._prepares, self._just_saved = False, location.path
         if self._uploaders and owner is not None and owner not in self._unannounced:
             self._unannounced.append(owner)
 
-    def _must_block(self, location: Location, owner: ModelCheckpoint | None) -> bool:
+    def _must_block(self, location: Location) -> bool:
         # Lightning's SLURM handler asks for the requeue straight after its save.
         if self._synchronous or os.path.basename(location.path).startswith("hpc_ckpt_"):
             return True
-        if owner is not None and owner.save_last == "link" and owner.save_top_k:
-            # The first link shows that links work here. Where they do not, Lightning copies.
-            link = Location(owner.last_model_path)
-            if not self._links.watch(link.path) or self._seekers(link, False) > 1:
+        if (owner := self._owner) is not None:
+            if names.contests_a_link(owner, self._savers):
                 return True
-        return self._seekers(location, True) > (owner is not None)
+            # The first link shows that links work here. Where they do not, Lightning copies.
+            is_linked = owner.save_last == "link" and owner.save_top_k
+            if is_linked and not self._links.watch(owner.last_model_path):
+                return True
+        return self._is_sought(location, True)
 
     def remove(self, location: Location) -> None:
-        if self._checkpointer.pending and self._links.postpones(location):
+        # Lightning takes the name of a link whose file has gone as free.
+        folders = (str(saver.dirpath) for saver in self._savers if saver.save_last == "link")
+        frees_a_name = any(self._links.has_other_link(location, folder) for folder in folders)
+        if self._checkpointer.pending and not frees_a_name and self._links.postpones(location):
             return
         self._checkpointer.remove(location)
-        if self._seekers(location, False) > 1:
+        if frees_a_name or self._is_sought(location, False):
             self.wait()
 
     def wait(self) -> None:
@@ -135,6 +144,7 @@ class TrainingSaves:
 
     def drain(self) -> None:
         """Finishes the writes and all that awaited them, but raises no failure."""
+        self._links.fall_back()
         succeeded = self._checkpointer.drain()
         for removal in self._links.catch_up():
             if succeeded:
@@ -145,36 +155,15 @@ class TrainingSaves:
             for logger in self._uploaders:
                 logger.after_save_checkpoint(saver)
 
-    def _optimizer_state(self) -> Iterator[Tensor]:
-        for optimizer in self._trainer.optimizers:
-            for state in optimizer.state.values():
-                yield from filter(
-                    torch.is_tensor, state.values() if isinstance(state, dict) else ()
-                )
-
-    def _stepped_tensors(self) -> list[Tensor]:
-        groups = [group for each in self._trainer.optimizers for group in each.param_groups]
-        params = [param for group in groups for param in group["params"]]
-        return [t for t in (*params, *self._optimizer_state()) if t.layout is torch.strided]
-
     def _prepare(self) -> None:
-        self._prepares, module = False, self._trainer.lightning_module
+        self._prepares, strategy = False, self._trainer.strategy
+        goes_around = isinstance(strategy, FSDPStrategy | DeepSpeedStrategy)
+        if goes_around or type(strategy) is ModelParallelStrategy:
+            return
+        weights_only = all(saver.save_weights_only for saver in self._savers)
         # A hook most often drops frozen weights. A wrong guess only slows the first save.
-        tensors = [p for p in module.parameters() if p.requires_grad or not self._has_save_hooks]
-        state = [] if all(s.save_weights_only for s in self._savers) else self._optimizer_state()
-        size = sum(t.numel() * t.element_size() for t in (*tensors, *module.buffers(), *state))
+        size = likely_size(self._trainer, not self._has_save_hooks, not weights_only)
         try:
-            self._checkpointer.prepare(size, self._trainer.strategy.root_device)
+            self._checkpointer.prepare(size, strategy.root_device)
         except MemoryError as error:
             rank_zero_warn(f"The first checkpoint is likely to fail. {error}")
-
-
-def _path(name: str) -> str:
-    return name and Location.of(name).path
-
-
-def _files_of(saver: ModelCheckpoint) -> Iterator[str]:
-    """It notes a file's name before it saves the file."""
-    return map(
-        _path, (saver.last_model_path, saver.best_model_path, *reversed(saver.best_k_models))
-    )

@@ -1,9 +1,13 @@
 """A failure is raised with its path and cause, loses nothing, and does not last."""
 
+import contextlib
+import itertools
+import linecache
 import os
 import resource
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -128,6 +132,46 @@ def test_a_signal_can_break_into_a_waiting_save(slow_disk, io, tmp_path, monkeyp
     io.save_checkpoint({"weight": weight + 1}, tmp_path / "second.ckpt")
     assert (io.load_checkpoint(tmp_path / "first.ckpt")["weight"] == 0).all()
     assert (io.load_checkpoint(tmp_path / "second.ckpt")["weight"] == 1).all()
+
+
+@pytest.mark.parametrize("handler", ["saves", "interrupts"])
+def test_a_signal_at_any_line_of_a_save_does_no_harm(io, tmp_path, handler):
+    def handle():
+        if handler == "interrupts":
+            raise KeyboardInterrupt
+        io.save_checkpoint({}, tmp_path / "nested.ckpt")
+        io.wait()
+
+    def trace(frame, event, _):
+        nonlocal lines
+        if not frame.f_code.co_filename.endswith(("jobs.py", "checkpointer.py", "staging.py")):
+            return None
+        # Python runs no handler between the end of a `with` block and its exit.
+        if event == "line" and "with " not in linecache.getline(
+            frame.f_code.co_filename, frame.f_lineno
+        ):
+            lines += 1
+            if lines == stop:
+                handle()
+        return trace
+
+    weight, tracer = torch.zeros(1000), sys.gettrace()
+    for stop in itertools.count(1):
+        io.save_checkpoint({"weight": weight.fill_(stop)}, tmp_path / "a.ckpt")
+        io.save_checkpoint({}, tmp_path / "old.ckpt")
+        io.wait()
+        lines = 0
+        sys.settrace(trace)
+        with contextlib.suppress(KeyboardInterrupt):
+            io.save_checkpoint({"weight": weight}, tmp_path / "a.ckpt")
+        sys.settrace(tracer)
+        io.save_checkpoint({"weight": -weight}, tmp_path / "b.ckpt")
+        io.remove_checkpoint(tmp_path / "old.ckpt")
+        assert (io.load_checkpoint(tmp_path / "a.ckpt")["weight"] == stop).all()
+        assert not (tmp_path / "old.ckpt").exists()
+        if lines < stop:
+            break
+    assert stop > 50
 
 
 def test_a_file_is_synced_before_it_gets_its_name(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import psutil
@@ -50,7 +51,8 @@ class SlowDisk:
             stop(queue)
 
         def run_while_waiting(job, block):
-            if block and answer(job, False) is None:
+            is_trainer = threading.current_thread() is threading.main_thread()
+            if block and is_trainer and answer(job, False) is None:
                 self.waits += 1
                 job._process.send_signal(signal.SIGCONT)
                 answer(job, True)

@@ -1,16 +1,20 @@
 """With `ModelCheckpoint`, the asynchronous plugin leaves what the synchronous one leaves."""
 
 import os
+import signal
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 
 from lightning_fp8 import CheckpointError, SharedMemoryCheckpointIO
+from lightning_fp8.checkpoint.jobs import Job
 from tests.support.helpers import assert_equal
 from tests.support.training import Regression, quiet_trainer, regression_batches
 from tests.support.writers import count_staged_bytes, writers
@@ -38,6 +42,11 @@ CASES = {
     "two, same names": [TOP_2 | {"save_last": True}, {"save_last": True}],
     "two, other hooks": [{"every_n_train_steps": 3, "save_top_k": -1}, TOP_2],
     "two, one links": [{"save_last": "link"}, TOP_2 | {"filename": "b{step}", "save_last": True}],
+    "two, one without a counter": [
+        {"filename": "a", "save_top_k": -1, "enable_version_counter": False},
+        {"filename": "a", "save_top_k": -1, "mode": "max"},
+    ],
+    "link by the clock": [{"train_time_interval": timedelta(0), "save_last": "link"}],
     "two, weights only": [{}, TOP_2 | {"filename": "w{step}", "save_weights_only": True}],
 }
 
@@ -56,6 +65,9 @@ def contents(folder):
     """Each file's link target, keys, step, weights and optimizer state."""
     found = {}
     for path in filter(lambda path: not path.is_dir(), folder.rglob("*")):
+        if not path.exists():  # Lightning can leave a link dangling
+            found[path.name, os.readlink(path)] = 0
+            continue
         state = torch.load(path)
         optimizers = [optimizer["state"] for optimizer in state.get("optimizer_states", [])]
         notes = repr(state.get("callbacks")).replace(str(folder), "")
@@ -195,6 +207,78 @@ def test_the_best_model_loads_at_the_end_and_saves_after_it_are_whole(slow_disk,
     assert torch.load(tmp_path / "after.ckpt")["global_step"] == 12
     trainer.validate(dataloaders=regression_batches(), ckpt_path="best", verbose=False)
     assert set(writers()) <= set(others)
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_run_resumed_after_its_first_link_leaves_the_same_files(slow_disk, io, tmp_path, epochs):
+    for folder, plugins in [(tmp_path / "stock", []), (tmp_path / "ours", [io])]:
+        fit(folder, CASES["link at epoch end"], plugins, max_epochs=1)
+        last = folder / "last.ckpt"
+        fit(folder, CASES["link at epoch end"], plugins, ckpt_path=last, max_epochs=epochs)
+    assert_equal(contents(tmp_path / "ours"), contents(tmp_path / "stock"))
+
+
+def test_the_link_works_whenever_the_trainer_waits(slow_disk, io, tmp_path, monkeypatch):
+    """The folder's name has a `..` in it, and Ctrl-C breaks into the wait at the end."""
+    (tmp_path / "a").mkdir()
+    last, whole, answer = tmp_path / "checkpoints" / "last.ckpt", [], Job.answer
+    saver = ModelCheckpoint(save_last="link")
+
+    def watch(job, block):
+        if block and job.is_save and answer(job, False) is None:
+            whole.append(last.exists())
+            if len(whole) == 3:
+                raise KeyboardInterrupt
+        return answer(job, block)
+
+    monkeypatch.setattr(Job, "answer", watch)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pytest.raises(SystemExit):
+        fit(None, [saver], [io], default_root_dir=tmp_path / "a" / "..")
+    assert whole == [True] * 4
+    assert sorted(os.listdir(last.parent)) == ["epoch=3-step=12.ckpt", "last.ckpt"]
+    assert torch.load(last)["global_step"] == 12
+
+
+def test_a_timer_that_has_not_run_out_does_not_wait(slow_disk, io, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "a", save_top_k=-1, train_time_interval=timedelta(hours=1))
+
+    class Ring(Watch):
+        def on_train_batch_end(self, trainer, *_):
+            saver._last_time_checked -= 3600 * (trainer.global_step == 2)
+
+    watch = Ring(io, tmp_path)
+    fit(tmp_path, [saver], [io], callbacks=[watch])
+    assert watch.pending == [0, 0] + [1] * 10
+
+
+SAVERS = st.builds(
+    lambda *parts: {name: value for part in parts for name, value in part.items()},
+    st.fixed_dictionaries(
+        {
+            "filename": st.sampled_from([None, "a", "{epoch}", "{loss:.0f}", "last", "{epoch}/a"]),
+            "save_last": st.sampled_from([None, True, "link"]),
+            "enable_version_counter": st.sampled_from([True, True, False]),
+            "save_on_train_epoch_end": st.sampled_from([None, True, False]),
+        }
+    ),
+    st.sampled_from([{}, {"save_top_k": -1}, {"monitor": "loss"}, TOP_2]),
+    st.sampled_from([{}, STEPS, {"every_n_epochs": 2}, {"train_time_interval": timedelta(0)}]),
+)
+
+
+def test_any_callbacks_leave_the_same_files_over_two_runs(slow_disk, io, tmp_path_factory):
+    @given(st.lists(SAVERS, min_size=1, max_size=2), st.integers(1, 2), st.integers(2, 3))
+    def check(savers, accumulation, interval):
+        savers = [savers[0], *(saver | {"mode": "max"} for saver in savers[1:])]
+        folders = [tmp_path_factory.mktemp("run") for _ in range(2)]
+        options = {"accumulate_grad_batches": accumulation, "val_check_interval": interval}
+        for folder, plugins in zip(folders, ([], [io]), strict=True):
+            for epochs in (2, 3):
+                fit(folder, savers, plugins, max_epochs=epochs, **options)
+        assert_equal(*map(contents, folders))
+
+    check()
 
 
 def test_a_resumed_run_equals_an_unbroken_one(slow_disk, io, tmp_path):

@@ -7,8 +7,12 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from lightning import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning import Callback, Fabric
+from lightning.pytorch.callbacks import (
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.tuner import Tuner
 
@@ -141,6 +145,43 @@ def fit_on_ranks(rank, folder, strategy):
 def test_every_rank_finds_the_file_at_the_end(tmp_path, strategy):
     waits = on_ranks(fit_on_ranks, tmp_path, strategy)
     assert waits[0] > waits[1] == 0
+
+
+def save_and_load_with_fabric(rank, path):
+    io = SharedMemoryCheckpointIO()
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp", plugins=[io])
+    fabric.launch()
+    loaded = []
+    for step in range(2):
+        if rank == 0:
+            writer = io.checkpointer._queue.start_writer()[0]
+            writer.send_signal(signal.SIGSTOP)
+            threading.Timer(0.5, writer.send_signal, [signal.SIGCONT]).start()
+        fabric.save(path, {"step": step})
+        loaded.append(fabric.load(path)["step"])
+    return loaded
+
+
+def test_a_load_on_another_rank_sees_the_save(tmp_path):
+    assert on_ranks(save_and_load_with_fabric, tmp_path / "a.ckpt") == [[0, 1]] * 2
+
+
+def test_lazy_sparse_and_unsaved_tensors_take_no_room(io, tmp_path, monkeypatch):
+    model, sizes = Regression(), []
+    model.unused = torch.nn.LazyLinear(3)
+    model.register_buffer("sparse", torch.eye(999).to_sparse())
+    model.register_buffer("unsaved", torch.eye(999), persistent=False)
+    monkeypatch.setattr(io.checkpointer, "prepare", lambda size, _: sizes.append(size))
+    saving_trainer(tmp_path, [io], max_steps=1).fit(model, regression_batches())
+    assert sizes == [3 * 88 * 4 + 4 * 4 + 16 * 4 + 8]
+
+
+def test_overlap_is_held_for_stochastic_weight_averaging(tmp_path, monkeypatch):
+    LateCopies(monkeypatch)
+    plugins, averaging = [SharedMemoryCheckpointIO(overlap=True)], StochasticWeightAveraging(0.1, 1)
+    trainer = saving_trainer(tmp_path, plugins, averaging, max_epochs=2)
+    trainer.fit(Regression(), regression_batches(2))
+    assert sorted(os.listdir(tmp_path)) == ["step=2.ckpt", "step=4.ckpt"]
 
 
 def test_the_notebook_strategy_hands_its_weights_back(tmp_path):
