@@ -18,7 +18,7 @@ test: .venv/ready
 	.venv/bin/python $(PYTEST) --route=interpreted
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/recompute tests/checkpoint/test_contents.py
 	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn --route=interpreted
 
 lint: .venv/ready

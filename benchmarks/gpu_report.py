@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.fp16_gradients import BUCKETS
 from benchmarks.isolation import preload, run_isolated
 from benchmarks.timing import rounded
 
@@ -57,11 +58,11 @@ TINY_LLAMA = {
 def sections(tiny: bool) -> dict[str, tuple]:
     """Each benchmark's function and arguments, the most valuable first."""
     large, shapes, break_even = LARGE, SHAPES, BREAK_EVEN_SHAPES
-    llama, state = (LLAMA_3_8B, (4, 4096)), STATE_10_GB
+    llama, state, buckets = (LLAMA_3_8B, (4, 4096)), STATE_10_GB, BUCKETS
     if tiny:
         large, llama = (48, 32, 64), (TINY_LLAMA, (2, 8))
         shapes = break_even = [large]
-        state = 2, 1000
+        state, buckets = (2, 1000), {"tiny": (2, 64)}
     linear, trainer = "benchmarks.linear.linear_times", "benchmarks.trainer_step.trainer_times"
     compiled_linears = [*COMPILED[1:], "torchao rowwise, compiled"]
     return {
@@ -72,6 +73,7 @@ def sections(tiny: bool) -> dict[str, tuple]:
         "recompute": ("benchmarks.recompute.recompute_costs", *llama),
         "checkpoint": ("benchmarks.checkpoints.save_cost", "ours", state, 2),
         "trainer, bf16-mixed, compiled": (trainer, *llama, "bf16-mixed", COMPILED),
+        "fp16": ("benchmarks.fp16_gradients.one_process_times", buckets),
         "break-even": (linear, break_even, ["bf16", "tensorwise"]),
         "trainer, bf16-true": (trainer, *llama, "bf16-true", EAGER),
     }

@@ -1,7 +1,9 @@
-"""fp8 training for PyTorch Lightning. Importing this package registers the "fp8_fsdp" strategy."""
+"""fp8 training for PyTorch Lightning. Importing this package registers its strategies."""
 
 from lightning_fp8.callbacks.activation_checkpointing import ActivationCheckpointing
 from lightning_fp8.checkpoint.files import CheckpointError
+from lightning_fp8.comm.fp16_gradients import register_fp16_hook
+from lightning_fp8.nn.cast import cast_fp16
 from lightning_fp8.nn.convert import convert
 from lightning_fp8.nn.recipe import Recipe
 from lightning_fp8.nn.report import Report
@@ -9,6 +11,7 @@ from lightning_fp8.plugins.checkpoint_io import SharedMemoryCheckpointIO
 from lightning_fp8.plugins.precision import Fp8Precision
 from lightning_fp8.recompute.apply import checkpoint_activations
 from lightning_fp8.recompute.report import RecomputeReport
+from lightning_fp8.strategies.ddp import Fp16DDPStrategy
 from lightning_fp8.strategies.fsdp import Fp8FSDPStrategy
 
 __all__ = [
@@ -16,10 +19,13 @@ __all__ = [
     "CheckpointError",
     "Fp8FSDPStrategy",
     "Fp8Precision",
+    "Fp16DDPStrategy",
     "Recipe",
     "RecomputeReport",
     "Report",
     "SharedMemoryCheckpointIO",
+    "cast_fp16",
     "checkpoint_activations",
     "convert",
+    "register_fp16_hook",
 ]

@@ -15,6 +15,14 @@ def capability(device: torch.device) -> tuple[int, int] | None:
 
 
 @functools.cache
+def runs_triton(device: torch.device) -> bool:
+    """Whether the kernels that need no fp8 run there."""
+    return (capability(device) or (0, 0)) >= (8, 0) and importlib.util.find_spec(
+        "triton"
+    ) is not None
+
+
+@functools.cache
 def runs_kernels(device: torch.device) -> bool:
     """True on an fp8 GPU, and False on a CPU, which emulates. Raises on any other device."""
     if device.type in ("cpu", "meta"):

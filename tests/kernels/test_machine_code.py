@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_fp8 import convert
+from lightning_fp8 import cast_fp16, convert
+from lightning_fp8.kernels import fp16
 
 pytest.importorskip("triton")
 
@@ -52,6 +53,21 @@ def test_hopper_code_is_wide_and_does_not_spill(monkeypatch, tmp_path, recipe, d
         if kernel.name == "block_matmul_kernel":
             narrow_or_spilled = narrow_or_spilled[:3]  # it reads its bias in single elements
         assert not [op for op in found if op.startswith(narrow_or_spilled)], kernel.name
+
+
+@pytest.mark.parametrize("arch", [80, *SHARED_MEMORY_KIB])
+def test_fp16_kernels_build_and_are_wide_at_odd_lengths(monkeypatch, tmp_path, arch):
+    launches, sizes = compile_launches(monkeypatch, arch), [3, 1_000_001, 77]
+    flat = torch.empty(sum(sizes), device="meta")
+    half, maxima = cast_fp16(flat), fp16.segment_amax(flat, sizes)
+    fp16.rescale(flat, half, sizes, maxima, 1.0)
+    fp16.rescale(half, flat, sizes, maxima, 1.0)
+    assert len(launches) == 4
+    for kernel in launches if arch == 90 else ():
+        found = opcodes(kernel, tmp_path)
+        wanted = ["LDG.E.128"] + ["STG.E.128"] * ("amax" not in kernel.name)
+        assert all(any(op.startswith(prefix) for op in found) for prefix in wanted), kernel.name
+        assert not [op for op in found if op.startswith(("STL", "LDL"))], kernel.name
 
 
 def test_new_token_counts_compile_nothing(monkeypatch, recipe):

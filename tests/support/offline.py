@@ -27,6 +27,7 @@ def compile_launches(monkeypatch, arch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(JITFunction, "run", compile_only)
     monkeypatch.setattr(devices, "runs_kernels", lambda device: True)
+    monkeypatch.setattr(devices, "runs_triton", lambda device: True)
     monkeypatch.setattr(devices, "cublas_has_fine_scaling", lambda device: False)
     return launches
 

@@ -8,6 +8,6 @@ from tests.support import cublas, interpreter
 
 def install():
     interpreter.repair()
-    devices.runs_kernels = lambda device: device.type == "cpu"
+    devices.runs_kernels = devices.runs_triton = lambda device: device.type == "cpu"
     devices.cublas_has_fine_scaling = lambda device: True
     F.scaled_mm = cublas.scaled_mm
