@@ -37,12 +37,21 @@ class ActivationCheckpointing(Callback):
         self.report: RecomputeReport | None = None
         self._planner: Planner | None = None
         self._announced: dict[str, str] | None = None
+        self._has_agreed = False
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if sum(isinstance(callback, ActivationCheckpointing) for callback in callbacks) > 1:
+            raise ValueError(
+                "A second ActivationCheckpointing would replace the first. Use one, with a list "
+                "for blocks= or modules=."
+            )
         # Not in `setup`, which comes before `configure_model`.
         self.report, self._planner = apply_options(pl_module, self.options)
-        self._announced = None
+        if self._planner is not None:
+            self._planner.agrees_after_backward = False
+        self._announced, self._has_agreed = None, False
         self._announce()
 
     @override
@@ -54,6 +63,9 @@ class ActivationCheckpointing(Callback):
 
     @override
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._planner is not None and not self._has_agreed:
+            self._has_agreed = True
+            self._planner.agree()
         self._announce()
 
     def _announce(self) -> None:

@@ -44,8 +44,10 @@ def rescale(
 
 
 def twin_saturate(x: Tensor) -> Tensor:
-    # Clamping first would make a second tensor of the wide type.
-    return x.to(torch.float16, copy=True).clamp_(-FP16_MAX, FP16_MAX)
+    half = x.to(torch.float16, copy=True)  # clamping first would make a second wide tensor
+    # torch 2.11 compiles an autograd function that ends in place into one with zero gradients.
+    clamp = half.clamp if torch.compiler.is_compiling() else half.clamp_
+    return clamp(-FP16_MAX, FP16_MAX)
 
 
 def twin_segment_amax(flat: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -28,11 +28,12 @@ def _blocks_in(module: nn.Module, own_name: str, prefix: str) -> Iterator[tuple[
     children = dict(_entries(module))
     classes = Counter(_kind(child) for child in children.values() if _could_be_block(child))
     for name, child in children.items():
-        if "expert" in name:
+        if "expert" in name and not name.endswith("_expert"):
             continue
         inner = dict(_blocks_in(child, name, f"{prefix}{name}."))
-        alone = len(children) == 1 and own_name in _STACK_NAMES and not inner
-        repeated = _could_be_block(child) and (classes[_kind(child)] > 1 or alone)
+        # In a list called "layers", even the only one of its class is a block.
+        listed = isinstance(module, nn.ModuleList) and own_name in _STACK_NAMES and not inner
+        repeated = _could_be_block(child) and (classes[_kind(child)] > 1 or listed)
         if repeated and _is_numbered(module, name) and not _is_stage(child, inner, prefix + name):
             yield prefix + name, child
         else:
@@ -59,7 +60,8 @@ def _is_stage(module: nn.Module, inner: dict[str, nn.Module], name: str) -> bool
     """Whether it is little more than a stack of its own, as in Swin, ConvNeXt and ResNet."""
     stack = rf"{re.escape(name)}(\.({'|'.join(_STACK_NAMES)}))?\.\d+"
     stacked = [block for inner_name, block in inner.items() if re.fullmatch(stack, inner_name)]
-    return 3 * sum(map(_size, stacked)) > 2 * _size(module)
+    repeats = len(set(map(_kind, stacked))) < len(stacked)
+    return repeats and 3 * sum(map(_size, stacked)) > 2 * _size(module)
 
 
 def _size(module: nn.Module) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_fp8.comm.ranks import from_every_rank
 from lightning_fp8.recompute.measurement import (
@@ -19,8 +19,8 @@ from lightning_fp8.recompute.measurement import (
     state_of,
 )
 from lightning_fp8.recompute.options import Budget
+from lightning_fp8.recompute.replay import Call
 from lightning_fp8.recompute.report import MODES, RecomputeReport
-from lightning_fp8.recompute.surroundings import Habits
 
 
 @dataclass
@@ -72,6 +72,8 @@ class Planner:
 
     def __init__(self, budget: Budget, report: RecomputeReport) -> None:
         self.budget, self.report, self.has_plan = budget, report, False
+        # Turned off by front ends with a hook that even a rank that ran no block reaches.
+        self.agrees_after_backward = True
         # Each has its mode as an attribute. Looking it up by name would compile each block anew.
         self.forwards: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._profiles: dict[str, Profile] = {}
@@ -83,11 +85,16 @@ class Planner:
     def __reduce__(self) -> tuple[Any, ...]:
         return Planner, (self.budget, self.report)
 
-    def measurement(self, habits: Habits, name: str, inputs: list[Tensor]) -> Measurement | None:
-        shapes = [tensor.shape for tensor in inputs if not tensor.is_nested]
-        if name in self._profiles and self._profiles[name].covers(shapes):
+    def measurement(self, call: Call, is_safe: dict[int, bool]) -> Measurement | None:
+        trained = [
+            sum(t.requires_grad for t in part) for part in (call.inputs, call.block.parameters())
+        ]
+        # Unfreezing makes a block save more, just as a larger input does.
+        shapes = [torch.Size(trained), *(t.shape for t in call.inputs if not t.is_nested)]
+        profile = self._profiles.get(call.name)
+        if not any(trained) or (profile and profile.covers(shapes)):
             return None
-        measurement = Measurement(habits, name, shapes, self._plan_after_backward)
+        measurement = Measurement(is_safe, call.name, shapes, self._plan_after_backward)
         self._measured.add(measurement)
         return measurement
 
@@ -113,17 +120,25 @@ class Planner:
         self._learn(*_profiles_of(measured))
         if is_first:
             self._outside_bytes, self._outside = sum(self._outside.values()), {}
-            if dist.is_initialized():
-                for profiles, shared, outside in from_every_rank(
-                    (self._profiles, self._shared_bytes, self._outside_bytes)
-                ):
-                    self._learn(profiles, shared)
-                    self._outside_bytes = max(self._outside_bytes, outside)
         else:  # what is saved outside the blocks grows as their inputs do
             growth = [self._profiles[n].sizes[-1] / (p.sizes[-1] or 1) for n, p in before.items()]
             self._outside_bytes = round(self._outside_bytes * max(1, *growth))
         self.has_plan = True
         self._choose(is_first)
+        if is_first and self.agrees_after_backward:
+            self.agree()
+
+    def agree(self) -> None:
+        """Makes one plan from what all ranks have measured. All of them must call it."""
+        if not dist.is_initialized():
+            return
+        own = self._profiles, self._shared_bytes, self._outside_bytes
+        for profiles, shared_bytes, outside_bytes in from_every_rank(own):
+            self._learn(profiles, shared_bytes)
+            self._outside_bytes = max(self._outside_bytes, outside_bytes)
+        if self._profiles:
+            self.has_plan = True
+            self._choose(is_first=True)
 
     def _learn(self, profiles: dict[str, Profile], shared_bytes: int) -> None:
         for name, profile in list(profiles.items()):

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import (
-    CheckpointPolicy,
     checkpoint,
     create_selective_checkpoint_contexts,
 )
@@ -20,7 +19,6 @@ from lightning_fp8.recompute.budget import Planner
 from lightning_fp8.recompute.other_libraries import stop_own_checkpointing
 from lightning_fp8.recompute.replay import Call, Frame
 from lightning_fp8.recompute.selective import DEAR_OPERATORS, DearResults
-from lightning_fp8.recompute.surroundings import Habits
 
 PICKLE_VERSION = 1
 
@@ -56,7 +54,8 @@ class RecomputedForward:
         # Weak, or the block and its weights would outlive the model until a garbage collection.
         self._block = weakref.ref(block)
         self.name, self.mode, self.chunk, self.position = name, mode, chunk, position
-        self.planner, self.own, self._habits = planner, own, Habits()
+        self.planner, self.own = planner, own
+        self._is_safe: dict[int, bool] = {}
         if planner is not None:
             planner.forwards[name] = self
         # Or any side effect in a block, such as Hugging Face's hooks have, would break the graph.
@@ -99,28 +98,25 @@ class RecomputedForward:
                 raise _NotCompiled
             return self._plain(*args, **kwargs)
 
-        if self.mode == "selective":
-            return checkpoint(run, use_reentrant=False, context_fn=_selective_contexts)
-        return checkpoint(run, use_reentrant=False)
+        contexts = _keep_dear if self.mode == "selective" else _keep_nothing
+        return checkpoint(run, use_reentrant=False, context_fn=contexts)
 
     @torch.compiler.disable
     def _eager(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         block: Any = self._block()
         stop_own_checkpointing(block)
         call = Call(self.name, block, self._plain, args, kwargs)
-        measurement = self.planner and self.planner.measurement(
-            self._habits, self.name, call.inputs
-        )
+        measurement = self.planner and self.planner.measurement(call, self._is_safe)
         if measurement:
             call.dear = measurement
         elif self.mode == "none":
             return self._plain(*args, **kwargs)
         elif self.mode == "selective":
-            call.dear = DearResults(self._habits)
+            call.dear = DearResults(self._is_safe)
         frame = self.chunk.open_frame() if self.position else None
         if frame is None or len(frame.calls) > self.position or not any(frame.links(call)):
             frame = Frame()
-        output = frame.run(call, self._habits, args, kwargs)
+        output = frame.run(call, args, kwargs)
         if self.position + 1 < self.chunk.size:
             frame.note_outputs(output)
             self.chunk.open_frame = weakref.ref(frame)
@@ -132,12 +128,9 @@ def _restore(version: int, *arguments: Any) -> RecomputedForward:
     return RecomputedForward(*arguments)
 
 
-def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    dear = operator in DEAR_OPERATORS
-    return CheckpointPolicy.MUST_SAVE if dear else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-_selective_contexts = functools.partial(create_selective_checkpoint_contexts, _policy)
+_keep_dear = functools.partial(create_selective_checkpoint_contexts, list(DEAR_OPERATORS))
+# With no policy at all, torch 2.11 keeps whatever an autograd function saves, as fp8 layers do.
+_keep_nothing = functools.partial(create_selective_checkpoint_contexts, [])
 
 
 @torch.compiler.assume_constant_result

@@ -10,7 +10,6 @@ from torch import Tensor, UntypedStorage, nn
 
 from lightning_fp8.recompute.arguments import tensors_in
 from lightning_fp8.recompute.selective import DEAR_OPERATORS, DearResults, storage_of
-from lightning_fp8.recompute.surroundings import Habits
 
 # About how many multiply-adds a GPU does in the time that it takes to move a byte.
 _MULTIPLY_ADDS_PER_BYTE = 100
@@ -31,9 +30,13 @@ class Measurement(DearResults):
     """Costs are in bytes moved, with the products converted."""
 
     def __init__(
-        self, habits: Habits, name: str, shapes: list[torch.Size], on_replay: Callable[[], None]
+        self,
+        is_safe: dict[int, bool],
+        name: str,
+        shapes: list[torch.Size],
+        on_replay: Callable[[], None],
     ) -> None:
-        super().__init__(habits)
+        super().__init__(is_safe)
         self.name, self.shapes, self._on_replay = name, shapes, on_replay
         self.saved: Sizes = {}
         self.inputs: Sizes = {}
@@ -45,7 +48,7 @@ class Measurement(DearResults):
         if operator in DEAR_OPERATORS:
             work = tensors_in(output)[0].numel() * DEAR_OPERATORS[operator](*args)
             self.dear_cost += work // _MULTIPLY_ADDS_PER_BYTE + _bytes((args, output))
-        elif not (operator.is_view or "view" in operator.name()):
+        elif not (getattr(operator, "is_view", False) or "view" in operator.name()):
             self.cheap_cost += _bytes((args, output))
         return output
 

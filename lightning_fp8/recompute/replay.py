@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FSDPModule
 from lightning_fp8.recompute.arguments import map_leaves, tensors_in
 from lightning_fp8.recompute.selective import DearResults, storage_of
 from lightning_fp8.recompute.stash import Stash
-from lightning_fp8.recompute.surroundings import Habits, Surroundings
+from lightning_fp8.recompute.surroundings import Surroundings
 
 _LEAVE_OUT = "or leave this block out with blocks="
 
@@ -81,12 +81,10 @@ class Call:
         self.saved: list[weakref.ref[_Saved]] = []
         self.dear: DearResults | None = None
 
-    def run(
-        self, frame: "Frame", links: list[_Link | None], habits: Habits, args: tuple, kwargs: dict
-    ) -> Any:
+    def run(self, frame: "Frame", links: list[_Link | None], args: tuple, kwargs: dict) -> Any:
         inputs, self.inputs, self._links = self.inputs, [], links
         self._stash = Stash([t for t, link in zip(inputs, links, strict=True) if link is None])
-        self._surroundings = Surroundings(self.block, inputs, habits)
+        self._surroundings = Surroundings(self.block, inputs)
         versions = [tensor._version for tensor in inputs]
         dear = self.dear
 
@@ -102,21 +100,23 @@ class Call:
         if self.saved and versions != [tensor._version for tensor in inputs]:
             raise RuntimeError(
                 f"{self.name} changes an input in place, so it cannot be recomputed from it. Make "
-                f"that operation out of place, as with inplace=False, {_LEAVE_OUT}."
+                "that operation out of place, as with inplace=False, pass use_cache=False if it "
+                f"is a cache, {_LEAVE_OUT}."
             )
-        self._surroundings.after_forward()
+        self._surroundings.note_parameters()
         if dear is not None:
-            dear.finish(self.block, inputs, output)
+            dear.finish(self.block, inputs + self._surroundings.copies(), output)
         return output
 
     def awaited(self) -> bool:
         return any((saved := ref()) and saved.tensor is None for ref in self.saved)
 
     def repeat(self, earlier_outputs: list[list[Tensor]], is_last: bool) -> list[Tensor]:
-        if changed := self._surroundings.changed_parameter():
+        if changed := self._surroundings.changed_tensor():
             raise RuntimeError(
                 f"{changed} in {self.name} changed between forward and backward, so recomputing "
-                "would give wrong gradients. Call backward before the optimizer's step."
+                "would give wrong gradients. Call backward before the optimizer's step. If it is "
+                "a buffer, make it a persistent floating-point one, which is copied."
             )
         stashed = iter(self._stash.tensors())
         sources = [
@@ -175,10 +175,10 @@ class Frame:
             for tensor in call.inputs
         ]
 
-    def run(self, call: Call, habits: Habits, args: tuple, kwargs: dict) -> Any:
+    def run(self, call: Call, args: tuple, kwargs: dict) -> Any:
         links = self.links(call)
         self.calls.append(call)
-        return call.run(self, links, habits, args, kwargs)
+        return call.run(self, links, args, kwargs)
 
     def note_outputs(self, output: Any) -> None:
         for index, tensor in enumerate(tensors_in(output)):

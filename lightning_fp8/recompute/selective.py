@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_fp8.kernels import ops
 from lightning_fp8.recompute.arguments import tensors_in
 from lightning_fp8.recompute.stash import Stash
-from lightning_fp8.recompute.surroundings import Habits, RandomState, accelerators, differs
+from lightning_fp8.recompute.surroundings import RandomState, accelerators
 
 _aten, _fp8 = torch.ops.aten, torch.ops.lightning_fp8
 _ATTENTION = (
@@ -28,7 +29,9 @@ DEAR_OPERATORS: dict[Any, Callable[..., int]] = {
         (_aten.mm.default, _aten.bmm.default, _aten._scaled_mm.default, _fp8.matmul.default),
         lambda a, *_: a.shape[-1],
     ),
-    _aten._grouped_mm.default: lambda a, *_: a.shape[-1],
+    **dict.fromkeys(
+        (_aten._grouped_mm.default, _aten._scaled_mm_v2.default), lambda a, *_: a.shape[-1]
+    ),
     **dict.fromkeys((_aten.addmm.default, _aten.baddbmm.default), lambda _, a, *__: a.shape[-1]),
     **{
         getattr(_aten, f"_scaled_dot_product_{name}").default: lambda _, k, *__: 2 * k.shape[-2]
@@ -45,6 +48,8 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
 
 @functools.cache
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    if isinstance(operator, HigherOrderOperator):
+        return []
     arguments = enumerate(operator._schema.arguments)
     return [(index, a.name) for index, a in arguments if a.alias_info and a.alias_info.is_write]
 
@@ -60,6 +65,12 @@ class _Result:
 
 
 class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled parts of a block would run eagerly
+
     def __init__(self, dispatch: Callable[..., Any]) -> None:
         super().__init__()
         self._dispatch = dispatch
@@ -77,13 +88,12 @@ def _dispatching(dispatch: Callable[..., Any]) -> Iterator[None]:
 class DearResults:
     """Those of one call. A result that is changed in place is dropped, and so computed again.
 
-    Hand-written kernels can write to a result unseen. So a block's first call compares values, and
-    notes in `habits` the positions of those that changed.
+    Hand-written kernels can write to a result unseen. So each result is compared with a copy, until
+    one call shows whether that happens. `is_safe` holds those findings for the block, by position.
     """
 
-    def __init__(self, habits: Habits) -> None:
-        self._habits, self._compares = habits, habits.overwritten_results is None
-        self._overwritten = habits.overwritten_results or set()
+    def __init__(self, is_safe: dict[int, bool]) -> None:
+        self._is_safe = is_safe
         self._results: dict[int, _Result] = {}
         self._positions: dict[UntypedStorage | None, int] = {}
         self._count = self._needed = 0
@@ -97,7 +107,7 @@ class DearResults:
             self._drop(args[index] if index < len(args) else kwargs.get(name))
         output = operator(*args, **kwargs)
         if operator in DEAR_OPERATORS:
-            if self._count not in self._overwritten:
+            if self._is_safe.get(self._count, True):
                 self._keep(operator, output)
             self._count += 1
         return output
@@ -107,7 +117,7 @@ class DearResults:
         values = [_alias(value) for value in (output if is_tuple else [output])]
         seeded = torch.Tag.nondeterministic_seeded in operator.tags
         random = RandomState(accelerators(values[:1])) if seeded else None
-        copy = values[0].clone() if self._compares else None
+        copy = None if self._count in self._is_safe or values[0].is_meta else values[0].clone()
         self._results[self._count] = _Result(operator, values, is_tuple, random, copy)
         self._positions |= {storage_of(tensor): self._count for tensor in tensors_in(values)}
 
@@ -123,14 +133,21 @@ class DearResults:
         """Lets go of what a replay cannot use, and returns the rest."""
         self._drop(output)  # the caller may change these
         self._positions = {}
-        for position, result in self._results.items():
-            if result.copy is not None and differs(result.copy, result.values[0]):
-                self._overwritten.add(position)
-            result.copy = None
-        self._habits.overwritten_results = self._overwritten
-        useful = set(range(self._needed)) - self._overwritten
-        self._results = {at: result for at, result in self._results.items() if at in useful}
+        self._results = {
+            position: result
+            for position, result in self._results.items()
+            if position < self._needed and self._is_intact(position, result)
+        }
         return tensors_in([result.values for result in self._results.values()])
+
+    def _is_intact(self, position: int, result: _Result) -> bool:
+        copy, result.copy = result.copy, None
+        if copy is None:
+            return True
+        is_intact = torch.equal(copy, result.values[0])
+        if copy.isfinite().all() and copy.any():  # NaN looks changed, and zeros often stay zeros
+            self._is_safe[position] = is_intact
+        return is_intact
 
     def finish(self, block: nn.Module, inputs: list[Tensor], output: Any) -> None:
         self._stash = Stash(self._useful(output))

@@ -2,23 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# Larger buffers are copied only if they have been seen to change. Most are masks or frozen weights.
 _SMALL_BUFFER_BYTES = 1 << 16
-
-
-@dataclass
-class Habits:
-    """What earlier calls have shown about a block."""
-
-    constant_buffers: dict[Any, bool] = field(default_factory=dict)
-    overwritten_results: set[int] | None = None
 
 
 class RandomState:
@@ -36,22 +26,20 @@ def accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
     return {tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
 
 
-def differs(a: Tensor, b: Tensor) -> bool:
-    return not (a.is_meta or a.is_sparse or torch.equal(a, b))
-
-
 class Surroundings:
     """Random state, autocast, training flags, parameters and buffers."""
 
-    def __init__(self, block: nn.Module, inputs: list[Tensor], habits: Habits) -> None:
-        self._constant = habits.constant_buffers
+    def __init__(self, block: nn.Module, inputs: list[Tensor]) -> None:
         self._modules = [(module, module.training) for module in block.modules()]
-        self._buffers: list[tuple[nn.Module, str, Tensor | None]] = []
-        self._watched: list[tuple[Any, nn.Module, str, Tensor, int | None]] = []
-        self._params: list[tuple[nn.Module, str, Tensor, int]] = []
-        for index, (module, _) in enumerate(self._modules):
+        self._copied: list[tuple[nn.Module, str, Tensor | None]] = []
+        # Kept by reference, with their versions.
+        self._shared: list[tuple[nn.Module, dict, str, Tensor, int]] = []
+        for module, _ in self._modules:
             for name, buffer in module._buffers.items():
-                self._note_buffer((index, name), module, name, buffer)
+                if buffer is not None and _is_large_constant(module, name, buffer):
+                    self._shared.append((module, module._buffers, name, buffer, _version(buffer)))
+                else:
+                    self._copied.append((module, name, _copy(buffer)))
         self._devices = accelerators([*inputs, *islice(block.parameters(), 1)])
         self._random = RandomState(self._devices)
         self._autocast = [
@@ -60,39 +48,23 @@ class Surroundings:
         ]
         self._caches_casts = torch.is_autocast_cache_enabled()
 
-    def _note_buffer(self, key: Any, module: nn.Module, name: str, buffer: Tensor | None) -> None:
-        if buffer is not None and buffer.numel() * buffer.element_size() > _SMALL_BUFFER_BYTES:
-            if self._constant.get(key):
-                self._watched.append((key, module, name, buffer, _version(buffer)))
-                return
-            if key not in self._constant:
-                self._watched.append((key, module, name, _copy(buffer), None))
-                return
-        self._buffers.append((module, name, _copy(buffer)))
+    def copies(self) -> list[Tensor]:
+        return [buffer for _, _, buffer in self._copied if buffer is not None]
 
-    def after_forward(self) -> None:
-        for key, module, name, before, version in self._watched:
-            now: Any = module._buffers[name]
-            if version is None:  # by value, since a write through `.data` leaves no other trace
-                self._constant[key] = now is not None and not differs(now, before)
-            else:
-                self._constant[key] = now is before and _version(now) == version
-            if not self._constant[key]:
-                self._buffers.append((module, name, _copy(before)))
-        self._watched = []
-        # Sharded parameters come and go by themselves.
-        self._params = [
-            (module, name, param, _version(param))
+    def note_parameters(self) -> None:
+        """After forward, which may itself change them. Sharded ones come and go by themselves."""
+        self._shared += [
+            (module, module._parameters, name, param, _version(param))
             for module, _ in self._modules
             for name, param in module._parameters.items()
             if param is not None and type(param) in (nn.Parameter, Tensor)
         ]
 
-    def changed_parameter(self) -> str | None:
+    def changed_tensor(self) -> str | None:
         changed = (
             f"{type(module).__name__}.{name}"
-            for module, name, param, version in self._params
-            if _version(param) != version
+            for module, _, name, tensor, version in self._shared
+            if _version(tensor) != version
         )
         return next(changed, None)
 
@@ -101,8 +73,12 @@ class Surroundings:
         """What the block does to its buffers in here is forgotten."""
         swaps: list[tuple[Any, str, Any]] = [
             *((vars(m), "training", was) for m, was in self._modules if m.training != was),
-            *((m._parameters, n, p) for m, n, p, _ in self._params if m._parameters[n] is not p),
-            *((m._buffers, name, _copy(buffer)) for m, name, buffer in self._buffers),
+            *(
+                (table, name, tensor)
+                for module, table, name, tensor, _ in self._shared
+                if table is module._buffers or table[name] is not tensor
+            ),
+            *((module._buffers, name, _copy(buffer)) for module, name, buffer in self._copied),
         ]
         with contextlib.ExitStack() as undo:
             for table, name, value in swaps:
@@ -113,6 +89,12 @@ class Surroundings:
             for kind, dtype, enabled in self._autocast:
                 undo.enter_context(torch.autocast(kind, dtype, enabled, self._caches_casts))
             yield
+
+
+def _is_large_constant(module: nn.Module, name: str, buffer: Tensor) -> bool:
+    """Such as a mask, a table or a quantized weight. Learnt state is persistent, and in floats."""
+    is_state = buffer.is_floating_point() and name not in module._non_persistent_buffers_set
+    return not is_state and buffer.numel() * buffer.element_size() > _SMALL_BUFFER_BYTES
 
 
 def _copy(buffer: Any) -> Any:

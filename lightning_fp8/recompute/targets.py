@@ -28,10 +28,11 @@ def choose_chunks(model: nn.Module, options: Options) -> list[Named]:
             "blocks=, by class or by glob."
         )
     stacks, size = _stacks(blocks), options.num_layers
+    longest = max(map(len, stacks))
+    if size > longest and (options.method == "block" or longest == 1):
+        raise ValueError(f"num_layers is {size}, but the longest stack has only {longest} blocks.")
     if options.method == "uniform":
         return [dict(s[start : start + size]) for s in stacks for start in range(0, len(s), size)]
-    if size > (longest := max(map(len, stacks))):
-        raise ValueError(f"num_layers is {size}, but the longest stack has only {longest} blocks.")
     return [dict([block]) for stack in stacks for block in stack[:size]]
 
 

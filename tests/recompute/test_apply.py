@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_fp8 import ActivationCheckpointing, checkpoint_activations
 from lightning_fp8.recompute import forward
@@ -138,6 +139,7 @@ def test_bad_options_are_refused_at_once(options, cause):
         (Stack(), {"granularity": "selective", "modules": nn.GRU}, "GRU.* matches no module"),
         (Stack(), {"granularity": "selective", "modules": "up"}, "would free nothing"),
         (Stack(), {"method": "block", "num_layers": 6}, "has only 5 blocks"),
+        (Stack(depth=1), {"num_layers": 2}, "has only 1 blocks"),
     ],
 )
 def test_settings_that_do_not_fit_the_model_are_refused(model, options, cause):
@@ -191,6 +193,27 @@ def test_compiled_buffers_update_once_even_with_a_graph_break(mode, breaks):
     twin.compile(backend="aot_eager")
     results = [train_steps(each, lambda m: m(X), steps=3) for each in (twin, model)]
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("mode", ["selective", "budget"])
+def test_compiled_parts_and_higher_order_operators_run_inside_a_block(mode):
+    runs = []
+
+    def backend(graph, _):
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    class Attending(Block):
+        def forward(self, x):
+            with torch.no_grad():  # it has no backward on a CPU
+                mixed = flex_attention(*[x.detach()[:, None]] * 3)[:, 0]
+            return super().forward(x + mixed)
+
+    model = Stack(Attending, 2)
+    expected = train_steps(copy.deepcopy(model), lambda m: m(X))
+    checkpoint_activations(model, **MODES[mode])
+    model.layers[0].norm.forward = torch.compile(model.layers[0].norm.forward, backend=backend)
+    torch.testing.assert_close(train_steps(model, lambda m: m(X)), expected)
+    assert len(runs) == 4
 
 
 def test_compiled_chunks_say_what_they_keep():

@@ -64,6 +64,16 @@ def test_longer_batches_tighten_the_plan():
         step(model, 512)
 
 
+def test_unfreezing_tightens_the_plan():
+    model = small_llama(num_hidden_layers=6)
+    budget = step(model) // 2
+    checkpoint_activations(model, memory_budget=budget)
+    model.requires_grad_(False)
+    for layer in reversed(model.model.layers):
+        layer.requires_grad_(True)
+        assert max(step(model), step(model)) <= budget
+
+
 def test_a_forward_without_backward_is_not_counted():
     reports = []
     for extra_calls in (0, 2):

@@ -12,7 +12,14 @@ from torch import nn
 from benchmarks.held_memory import held_bytes
 from lightning_fp8 import checkpoint_activations
 from tests.support.helpers import assert_equal, small_llama
-from tests.support.recomputing import MODES, Block, assert_trains_alike, count_runs, train_steps
+from tests.support.recomputing import (
+    MODES,
+    Block,
+    Stack,
+    assert_trains_alike,
+    count_runs,
+    train_steps,
+)
 
 TOKENS = torch.randint(96, (2, 12), generator=torch.Generator().manual_seed(0))
 PADDING = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
@@ -46,6 +53,16 @@ def test_a_cache_is_held_only_if_it_is_asked_for():
     checkpoint_activations(model)
     assert model(TOKENS).past_key_values is None
     assert model.eval()(TOKENS).past_key_values.get_seq_length() == 12
+
+
+@pytest.mark.parametrize("theirs_was_on", [False, True])
+def test_packed_sequences_are_masked_as_before(theirs_was_on):
+    model, positions = small_llama(), (torch.arange(12) % 6).expand(2, 12)
+    if theirs_was_on:
+        model.gradient_checkpointing_enable()
+    expected = model(TOKENS, position_ids=positions).logits
+    checkpoint_activations(model)
+    assert_equal(model(TOKENS, position_ids=positions).logits, expected)
 
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -163,6 +180,11 @@ def with_attributes(**children):
             ["block1", "block2"],
         ),
         (with_attributes(layers=nn.ModuleList([Block()])), ["layers.0"]),
+        (with_attributes(h=nn.ModuleList([Block(), Other(), Block()])), ["h.0", "h.1", "h.2"]),
+        (
+            with_attributes(action_expert=Stack(depth=1), experts=Stack()),
+            ["action_expert.layers.0"],
+        ),
     ],
 )
 def test_hand_written_stacks_are_found(model, names):

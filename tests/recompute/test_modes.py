@@ -27,6 +27,7 @@ from tests.support.recomputing import (
 
 X = torch.randn(4, 16, 32, generator=torch.Generator().manual_seed(0))
 every_mode = pytest.mark.parametrize("options", MODES.values(), ids=MODES)
+fixed_modes = pytest.mark.parametrize("options", [MODES[m] for m in MODES if m != "budget"])
 
 
 def loss_of(model):
@@ -183,9 +184,41 @@ class Stateful(Block):
         return super().forward(x) * self.large[:32].clone() * self.calls
 
 
-@every_mode
+@fixed_modes
 def test_buffers_update_once_and_are_replayed_from_their_old_values(options):
     assert_trains_alike(Stack(Stateful, 3), loss_of, options, "up")
+
+
+class WithTables(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.rand(40_000), persistent=False)
+        self.register_buffer("queue", torch.rand(40_000))
+
+    def forward(self, x):
+        return super().forward(x * self.table[:32].clone() + self.queue[:32])
+
+
+@fixed_modes
+def test_large_buffers_may_change_before_backward(options):
+    def loss_then_change(model):
+        loss = loss_of(model)
+        for layer in model.layers:
+            layer.table = layer.table * 2
+            layer.queue.data += 1
+        return loss
+
+    assert_trains_alike(Stack(WithTables, 3), loss_then_change, options, "up")
+
+
+def test_a_large_constant_is_not_copied_and_must_stay_constant():
+    model = Stack(WithTables, 2)
+    checkpoint_activations(model)
+    assert held_bytes(lambda: loss_of(model)) == 3 * X.nbytes + 2 * 4 * 40_000
+    loss = loss_of(model)
+    model.layers[0].table.zero_()
+    with pytest.raises(RuntimeError, match=r"WithTables\.table in layers\.0 changed.*persistent"):
+        loss.backward()
 
 
 class InPlace(Block):
@@ -196,8 +229,15 @@ class InPlace(Block):
         return self.norm(unseen.transpose(0, 1))
 
 
-def test_selective_recomputes_results_that_were_overwritten():
-    assert_trains_alike(Stack(InPlace, 2), loss_of, MODES["selective"], "up")
+@pytest.mark.parametrize("first_value", [0, float("nan"), 0.1])
+def test_selective_recomputes_results_that_were_overwritten(first_value):
+    def loss_of_odd_start(model):
+        is_first, model.started = not hasattr(model, "started"), True
+        for param in model.layers[1].down.parameters():
+            param.data.copy_(first_value if is_first else torch.randn_like(param))
+        return loss_of(model)
+
+    assert_trains_alike(Stack(InPlace, 2), loss_of_odd_start, MODES["selective"], "up")
 
 
 def test_selective_moves_the_generator_past_a_kept_random_operator(monkeypatch):

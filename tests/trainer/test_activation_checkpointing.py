@@ -64,6 +64,30 @@ def test_ranks_train_alike_in_every_mode_and_agree_on_a_plan(strategy):
     assert set(first.modes.values()) != {"none"}
 
 
+def fit_with_a_late_starter(rank):
+    class LateStarter(LanguageModel):
+        def training_step(self, tokens):
+            skips = rank == 1 and self.global_step == 0
+            return self.net.model.embed_tokens(tokens).sum() if skips else self(tokens)
+
+    callback = ActivationCheckpointing(memory_budget=0.6)
+    options = {"strategy": "ddp_find_unused_parameters_true", "devices": 2}
+    quiet_trainer(callbacks=[callback], **options).fit(LateStarter(), batches(6, rank, 2))
+    return callback.report
+
+
+def test_a_rank_that_ran_no_block_still_gets_the_plan():
+    first, second = on_ranks(fit_with_a_late_starter)
+    assert first == second
+    assert first.saved_bytes
+
+
+def test_two_callbacks_are_refused():
+    trainer = quiet_trainer(callbacks=[ActivationCheckpointing(), ActivationCheckpointing()])
+    with pytest.raises(ValueError, match="would replace the first"):
+        trainer.fit(LanguageModel(), batches())
+
+
 def test_the_choice_is_printed_once_and_covers_the_loss(caplog):
     class LargeLoss(LanguageModel):
         def training_step(self, tokens):
