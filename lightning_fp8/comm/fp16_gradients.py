@@ -59,8 +59,8 @@ def _fp16_hook(settings: _Settings, bucket: dist.GradBucket) -> Future[Tensor]:
         _say_unchanged("sparse" if flat.is_sparse else str(flat.dtype))
         return _sum(flat.div_(group.size()), group).then(lambda future: future.value()[0])
     if not settings.scale:
-        shares = flat.new_full((1,), 1 / group.size())
-        return _average(flat, [len(flat)], shares, torch.ones_like(shares), group)
+        shares, bound = flat.new_full((1,), 1 / group.size()), summable_bound(group.size())
+        return _average(flat, [len(flat)], shares, bound, torch.ones_like(shares), group)
 
     sizes = [gradient.nbytes // flat.itemsize for gradient in bucket.gradients()]
     # As integers, so that a NaN on one rank wins on all.
@@ -69,7 +69,7 @@ def _fp16_hook(settings: _Settings, bucket: dist.GradBucket) -> Future[Tensor]:
 
     def average() -> Future[Tensor]:
         scales = scales_for(agreed.wait()[0].view(torch.float32), group.size())
-        return _average(flat, sizes, scales, (scales * group.size()).reciprocal(), group)
+        return _average(flat, sizes, scales, math.inf, (scales * group.size()).reciprocal(), group)
 
     if flat.is_cuda and "nccl" in dist.get_backend(group):
         # NCCL runs this at once, on another stream, so backward's kernels do not wait for it.
@@ -79,10 +79,15 @@ def _fp16_hook(settings: _Settings, bucket: dist.GradBucket) -> Future[Tensor]:
 
 
 def _average(
-    flat: Tensor, sizes: Sequence[int], before: Tensor, after: Tensor, group: dist.ProcessGroup
+    flat: Tensor,
+    sizes: Sequence[int],
+    before: Tensor,
+    bound: float,
+    after: Tensor,
+    group: dist.ProcessGroup,
 ) -> Future[Tensor]:
     half = torch.empty_like(flat, dtype=torch.float16)
-    fp16.rescale(flat, half, sizes, before, summable_bound(group.size()))
+    fp16.rescale(flat, half, sizes, before, bound)
 
     def write_back(summed: Future[list[Tensor]]) -> Tensor:
         if after.is_cuda:  # callbacks have a stream of their own

@@ -35,7 +35,7 @@ def segment_amax(flat: Tensor, sizes: Sequence[int]) -> Tensor:
 def rescale(
     source: Tensor, target: Tensor, sizes: Sequence[int], factors: Tensor, bound: float
 ) -> None:
-    """Writes each segment times its factor, within `bound`. An inf or NaN becomes NaN.
+    """Writes each segment times its factor, within `bound`. An inf or NaN stays non-finite.
 
     One of the tensors is fp32 and the other fp16. An fp32 source may be overwritten.
     """
@@ -63,14 +63,20 @@ def twin_segment_amax(flat: Tensor, sizes: Sequence[int]) -> Tensor:
 def twin_rescale(
     source: Tensor, target: Tensor, sizes: Sequence[int], factors: Tensor, bound: float
 ) -> None:
-    wide = source if source.dtype == torch.float32 else target.copy_(source)
-    # Reading is quicker than clamping, and seldom finds a need for it.
-    peaks = twin_segment_amax(wide, sizes) * factors
-    must_clamp = not bool((peaks <= bound).all())
+    widens = source.dtype == torch.float16
+    wide, by_segment = target.copy_(source) if widens else source, factors.tolist()
+    # A clamp is seldom needed, and finding that out is quicker.
+    if widens:
+        must_clamp = any(FP16_MAX * factor > bound for factor in by_segment)
+    else:
+        must_clamp = (
+            bound < math.inf and not (twin_segment_amax(wide, sizes) * factors <= bound).all()
+        )
     if must_clamp:
         wide.nan_to_num_(math.nan, math.nan, math.nan)
-    torch._foreach_mul_(wide.split(list(sizes)), factors.tolist())
+    if by_segment != [1]:
+        torch._foreach_mul_(wide.split(list(sizes)), by_segment)
     if must_clamp:
         wide.clamp_(-bound, bound)
-    if wide is source:
+    if not widens:
         target.copy_(wide)
