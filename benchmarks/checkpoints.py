@@ -129,7 +129,7 @@ class Clock(Callback):
 
 
 def trainer_cost(device: str, contender: str, shape: tuple[int, int], gap: int) -> Iterator[tuple]:
-    """Three saves, `gap` steps apart, each of a new best file and of last.ckpt."""
+    """Three saves of a new file and of last.ckpt. Each must end within half of `gap` steps."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         clock = Clock(device)
@@ -145,7 +145,12 @@ def trainer_cost(device: str, contender: str, shape: tuple[int, int], gap: int) 
         ).fit(Ballast(shape), range(4 * gap))
     steps = torch.tensor(clock.starts, dtype=torch.float64).diff()
     first, *later = (1e3 * steps[gap - 1 :: gap]).tolist()
-    lost = (steps[gap - 1 :] - steps[gap // 2 : gap - 1].mean()).sum().item() / 3
+    # The machine's speed drifts, so the normal step is taken from just before and after each save.
+    calm = [steps[end - gap // 4 : end - 1].mean() for end in range(gap, 5 * gap, gap)]
+    lost = statistics.median(
+        (steps[n * gap - 1 : n * gap + gap // 2] - (calm[n - 1] + calm[n]) / 2).sum().item()
+        for n in (1, 2, 3)
+    )
     figures = {
         "first blocked ms": first,
         "blocked ms": statistics.mean(later),

@@ -1,5 +1,6 @@
 """Times several contenders side by side."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -36,7 +37,9 @@ def milliseconds(
         seconds(call, 2)  # compiles
         if device == "cuda":
             repeats[name] += int(SECONDS_PER_ROUND / seconds(call, 3))
-    timed = [{n: seconds(call, repeats[n]) for n, call in calls.items()} for _ in range(rounds)]
+    shuffler = random.Random(0)  # a call's time also depends on what the last one left allocated
+    orders = [shuffler.sample(list(calls), len(calls)) for _ in range(rounds)]
+    timed = [{name: seconds(calls[name], repeats[name]) for name in order} for order in orders]
     return {name: 1e3 * statistics.median(times[name] for times in timed) for name in calls}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import re
 import secrets
@@ -106,6 +107,19 @@ def _temporary_name() -> str:
     return f".lightning_fp8-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.partial"
 
 
+class _UncachedFile(io.BufferedWriter):
+    """Sends its data on to the disk as it goes, and keeps the dataset in the page cache."""
+
+    _cached_bytes = 0
+
+    def write(self, data: Any) -> int:
+        self._cached_bytes += len(data)
+        if self._cached_bytes > 64 << 20:
+            self._cached_bytes = 0
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return super().write(data)
+
+
 @contextlib.contextmanager
 def _replacing_local(path: Path) -> Iterator[IO[bytes]]:
     new_folders = [folder for folder in path.parents if not folder.exists()]
@@ -113,7 +127,7 @@ def _replacing_local(path: Path) -> Iterator[IO[bytes]]:
     remove_stale_files(path.parent)
     temporary = path.with_name(_temporary_name())
     try:
-        with open(temporary, "xb") as file:
+        with _UncachedFile(io.FileIO(temporary, "x")) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
