@@ -27,12 +27,7 @@ class ActivationCheckpointing(Callback):
         memory_budget: Budget | str | None = None,
     ) -> None:
         self.options = Options.parse(
-            granularity,
-            method,
-            num_layers,
-            modules=modules,
-            blocks=blocks,
-            memory_budget=memory_budget,
+            granularity, method, num_layers, modules, blocks, memory_budget
         )
         self.report: RecomputeReport | None = None
         self._planner: Planner | None = None

@@ -32,9 +32,7 @@ def checkpoint_activations(
         memory_budget: Chooses the least recomputation whose saved activations fit: bytes, a size
             such as "20GB", or a share of the plain run such as 0.5.
     """
-    options = Options.parse(
-        granularity, method, num_layers, modules=modules, blocks=blocks, memory_budget=memory_budget
-    )
+    options = Options.parse(granularity, method, num_layers, modules, blocks, memory_budget)
     return apply_options(model, options)[0]
 
 

@@ -26,13 +26,12 @@ class Options:
     @classmethod
     def parse(
         cls,
-        granularity: str = "full",
-        method: str | None = None,
-        num_layers: int | None = None,
-        *,
-        modules: Patterns = None,
-        blocks: Patterns = None,
-        memory_budget: Budget | str | None = None,
+        granularity: str,
+        method: str | None,
+        num_layers: int | None,
+        modules: Patterns,
+        blocks: Patterns,
+        memory_budget: Budget | str | None,
     ) -> "Options":
         if granularity not in ("full", "selective"):
             raise ValueError(f'granularity must be "full" or "selective", not {granularity!r}.')

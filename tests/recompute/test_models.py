@@ -18,12 +18,12 @@ from tests.support.recomputing import (
     Stack,
     assert_trains_alike,
     count_runs,
+    every_mode,
     train_steps,
 )
 
 TOKENS = torch.randint(96, (2, 12), generator=torch.Generator().manual_seed(0))
 PADDING = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
-every_mode = pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 
 
 def language_loss(model, **options):

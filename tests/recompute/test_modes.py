@@ -22,11 +22,11 @@ from tests.support.recomputing import (
     Stack,
     assert_trains_alike,
     count_runs,
+    every_mode,
     train_steps,
 )
 
 X = torch.randn(4, 16, 32, generator=torch.Generator().manual_seed(0))
-every_mode = pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 fixed_modes = pytest.mark.parametrize("options", [MODES[m] for m in MODES if m != "budget"])
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import pytest
 import torch
 from torch import nn
 
@@ -16,6 +17,7 @@ MODES = {
     "selective": {"granularity": "selective"},
     "budget": {"memory_budget": 0.8},
 }
+every_mode = pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 
 
 class Block(nn.Module):
