@@ -8,6 +8,9 @@ PYTEST := -m pytest --quiet --numprocesses=auto --maxprocesses=8
 unexport TEXT
 export DEMO_TEXT := $(value TEXT)
 
+# The workers already use every core.
+test test-oldest: export OMP_NUM_THREADS := 1
+
 .PHONY: demo test test-oldest lint gpu-report
 
 demo: .venv/ready
