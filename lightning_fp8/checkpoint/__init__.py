@@ -1,1 +1,1 @@
-"""Asynchronous checkpoints in plain PyTorch. `checkpointer.Checkpointer` is the way in."""
+"""Asynchronous checkpoints in plain PyTorch. `Checkpointer` saves, `load_verified` loads."""

@@ -1,6 +1,5 @@
 """Saves states in the background, in the order of the calls."""
 
-import contextlib
 import sys
 import threading
 from collections.abc import Iterable
@@ -15,7 +14,6 @@ from lightning_fp8.checkpoint.archive import write_archive
 from lightning_fp8.checkpoint.arena import check_room
 from lightning_fp8.checkpoint.files import CheckpointError, Location
 from lightning_fp8.checkpoint.jobs import JobQueue, failure_message
-from lightning_fp8.checkpoint.loading import load_verified
 from lightning_fp8.checkpoint.pickling import host_bytes, split
 from lightning_fp8.checkpoint.staging import Stage, with_spare_room
 
@@ -95,10 +93,6 @@ class Checkpointer:
             self._queue.wait()
             files.remove(location)
 
-    def load(self, location: Location, **load_options: Any) -> Any:
-        self.wait()
-        return load_verified(location, **load_options)
-
     def hold(self) -> None:
         """Call this before anything changes the tensors that a save was told to overlap."""
         if self._stage.copy is not None:
@@ -123,7 +117,8 @@ class Checkpointer:
 
 def _close(queue: JobQueue, stage: Stage) -> None:
     queue.drain()
-    with contextlib.ExitStack() as afterwards:
-        afterwards.callback(stage.free)
-        afterwards.callback(queue.stop_writer)
+    try:
         queue.check()
+    finally:
+        queue.stop_writer()
+        stage.free()

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_fp8.checkpoint.checkpointer import Checkpointer
 from lightning_fp8.checkpoint.files import Location
+from lightning_fp8.checkpoint.loading import load_verified
 from lightning_fp8.plugins.training_saves import TrainingSaves
 
 live_plugins: "weakref.WeakSet[SharedMemoryCheckpointIO]" = weakref.WeakSet()
@@ -62,9 +63,8 @@ class SharedMemoryCheckpointIO(CheckpointIO):
         self, path: _PATH, map_location: Any | None = "cpu", weights_only: bool | None = None
     ) -> dict[str, Any]:
         self.wait()
-        location = Location.of(path)
-        return self.checkpointer.load(
-            location, map_location=map_location, weights_only=weights_only
+        return load_verified(
+            Location.of(path), map_location=map_location, weights_only=weights_only
         )
 
     @override

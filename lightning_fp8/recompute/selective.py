@@ -17,6 +17,7 @@ from lightning_fp8.recompute.stash import Stash
 from lightning_fp8.recompute.surroundings import RandomState, accelerators
 
 _aten, _fp8 = torch.ops.aten, torch.ops.lightning_fp8
+_PRODUCTS = _aten.mm, _aten.bmm, _aten._grouped_mm, _aten._scaled_mm, _aten._scaled_mm_v2
 _ATTENTION = (
     "flash_attention",
     "flash_attention_for_cpu",
@@ -25,13 +26,7 @@ _ATTENTION = (
 )
 # For each, the multiply-adds behind one element of its first result, from its arguments.
 DEAR_OPERATORS: dict[Any, Callable[..., int]] = {
-    **dict.fromkeys(
-        (_aten.mm.default, _aten.bmm.default, _aten._scaled_mm.default, _fp8.matmul.default),
-        lambda a, *_: a.shape[-1],
-    ),
-    **dict.fromkeys(
-        (_aten._grouped_mm.default, _aten._scaled_mm_v2.default), lambda a, *_: a.shape[-1]
-    ),
+    **{product.default: lambda a, *_: a.shape[-1] for product in (*_PRODUCTS, _fp8.matmul)},
     **dict.fromkeys((_aten.addmm.default, _aten.baddbmm.default), lambda _, a, *__: a.shape[-1]),
     **{
         getattr(_aten, f"_scaled_dot_product_{name}").default: lambda _, k, *__: 2 * k.shape[-2]
