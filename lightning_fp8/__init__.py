@@ -2,6 +2,7 @@
 
 from lightning_fp8.callbacks.activation_checkpointing import ActivationCheckpointing
 from lightning_fp8.checkpoint.files import CheckpointError
+from lightning_fp8.checkpoint.sharded_loading import consolidate
 from lightning_fp8.comm.fp16_gradients import register_fp16_hook
 from lightning_fp8.nn.cast import cast_fp16
 from lightning_fp8.nn.convert import convert
@@ -9,6 +10,7 @@ from lightning_fp8.nn.recipe import Recipe
 from lightning_fp8.nn.report import Report
 from lightning_fp8.plugins.checkpoint_io import SharedMemoryCheckpointIO
 from lightning_fp8.plugins.precision import Fp8Precision
+from lightning_fp8.plugins.sharded_io import ShardedCheckpointIO
 from lightning_fp8.recompute.apply import checkpoint_activations
 from lightning_fp8.recompute.report import RecomputeReport
 from lightning_fp8.strategies.ddp import Fp16DDPStrategy
@@ -23,9 +25,11 @@ __all__ = [
     "Recipe",
     "RecomputeReport",
     "Report",
+    "ShardedCheckpointIO",
     "SharedMemoryCheckpointIO",
     "cast_fp16",
     "checkpoint_activations",
+    "consolidate",
     "convert",
     "register_fp16_hook",
 ]

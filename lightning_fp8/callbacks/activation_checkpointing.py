@@ -7,9 +7,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_fp8.nn.patterns import Patterns
 from lightning_fp8.recompute.apply import apply_options
 from lightning_fp8.recompute.budget import Planner
-from lightning_fp8.recompute.options import Budget, Options, Patterns
+from lightning_fp8.recompute.options import Budget, Options
 from lightning_fp8.recompute.report import RecomputeReport
 
 

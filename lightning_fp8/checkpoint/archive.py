@@ -13,20 +13,28 @@ ALIGNMENT = 64  # for `torch.load(mmap=True)`
 CHUNK = 1 << 20  # still in the cache when it is written, after its checksum was taken
 _HEADER_SIZE, _ZIP64_FIELD_SIZE = 30, 20
 _CHECKSUM_PLACEHOLDER = b"????????"
+_END_RECORD = b"PK\x05\x06"
+_MOST_OVERHEAD = 1536  # of an archive with one storage
 _LEGACY_START = b"\x80\x02\x8a\x0a"
 
 
 class _Output:
     """Takes the checksum of every byte outside the records, which zip itself leaves unguarded."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._position, self._checksum = file, 0, 0
+    def __init__(self, file: IO[bytes], size: int | None) -> None:
+        self._file, self._size, self._position, self._checksum = file, size, 0, 0
         self.in_record = False
 
     def write(self, data: Any) -> int:
         if data is _CHECKSUM_PLACEHOLDER:
             data = b"%08x" % self._checksum
         elif not self.in_record:
+            if self._size is not None and data.startswith(_END_RECORD):
+                # It ends with the comment's length. Spaces in the comment make up the size.
+                length = self._size - self._position - len(data)
+                spaces = b" " * (length - len(_CHECKSUM_PLACEHOLDER))
+                assert spaces
+                data = data[:-2] + struct.pack("<H", length) + spaces
             self._checksum = zlib.crc32(data, self._checksum)
         self._file.write(data)
         self._position += len(data)
@@ -41,9 +49,16 @@ class _Output:
     close = flush
 
 
-def write_archive(file: IO[bytes], pickled: memoryview, storages: Iterable[memoryview]) -> None:
+def fixed_size(contents: int) -> int:
+    """A size that an archive can be given, if its pickle and one storage have this many bytes."""
+    return contents + -contents % ALIGNMENT + _MOST_OVERHEAD
+
+
+def write_archive(
+    file: IO[bytes], pickled: memoryview, storages: Iterable[memoryview], size: int | None = None
+) -> None:
     """Writes front to back with no copy of the data, so `file` may be an upload."""
-    output = _Output(file)
+    output = _Output(file, size)
     with zipfile.ZipFile(output, "w") as archive:
         archive.comment = _CHECKSUM_PLACEHOLDER
 

@@ -7,14 +7,15 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from lightning_fp8.checkpoint import files, peers
-from lightning_fp8.checkpoint.archive import write_archive
+from lightning_fp8.checkpoint import files, peers, writer
 from lightning_fp8.checkpoint.arena import check_room
 from lightning_fp8.checkpoint.files import CheckpointError, Location
+from lightning_fp8.checkpoint.folders import Part
 from lightning_fp8.checkpoint.jobs import JobQueue, failure_message
 from lightning_fp8.checkpoint.pickling import host_bytes, split
+from lightning_fp8.checkpoint.sharded import Shards
 from lightning_fp8.checkpoint.staging import Stage, with_spare_room
 
 
@@ -59,14 +60,15 @@ class Checkpointer:
             self.save_now(state, location)
             return
         with self._staging:
-            sources, late = split(state), {t.untyped_storage(): t for t in overlapped}
+            sources, part = _sources_and_part(state)
+            late = {t.untyped_storage(): t for t in overlapped}
             staged = None
             if unchanged or self._is_writing():
                 staged = self._stage.stage_beside(sources, late, unchanged, self._is_writing)
             if staged is None:
                 self._queue.drain()
                 staged = self._stage.stage_alone(sources, late)
-            job = self._queue.submit(location, staged)
+            job = self._queue.submit(location, staged, part)
         peers.announce_write(lambda: job.answer(block=True))
         self.check()
 
@@ -76,12 +78,7 @@ class Checkpointer:
     def save_now(self, state: Any, location: Location) -> None:
         """Writes from this process, after the pending jobs. It needs no arena."""
         self._queue.drain()
-        *storages, pickled = split(state)
-        try:
-            with files.replacing(location) as file:
-                write_archive(file, host_bytes(pickled), map(host_bytes, storages))
-        except OSError as error:
-            raise CheckpointError(failure_message(location, True, files.describe(error))) from error
+        write_now(state, location)
         self.check()
 
     def remove(self, location: Location) -> None:
@@ -113,6 +110,18 @@ class Checkpointer:
     def close(self) -> None:
         """Waits, then gives back the memory and the writer. A later save gets new ones."""
         _close(self._queue, self._stage)
+
+
+def write_now(state: Any, location: Location) -> None:
+    sources, part = _sources_and_part(state)
+    try:
+        writer.write(location, part, sources, host_bytes)
+    except OSError as error:
+        raise CheckpointError(failure_message(location, True, files.describe(error))) from error
+
+
+def _sources_and_part(state: Any) -> tuple[list[UntypedStorage], Part | None]:
+    return state if isinstance(state, Shards) else (split(state), None)
 
 
 def _close(queue: JobQueue, stage: Stage) -> None:

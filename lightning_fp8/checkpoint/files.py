@@ -18,6 +18,8 @@ _OBJECT_STORES = ("s3fs", "gcsfs", "adlfs")
 _TEMPORARY = re.compile(r"\.lightning_fp8-(?P<host>\w+)-(?P<pid>\d+)-\w+\.partial")
 # A process on another host cannot be asked, so its file is stale after this long with no write.
 STALE_SECONDS = 3600
+# A folder is a whole checkpoint for as long as it has this file.
+METADATA = ".metadata"
 
 
 class CheckpointError(OSError):
@@ -55,6 +57,24 @@ class Location(NamedTuple):
     def exists(self) -> bool:
         return os.path.exists(self.path) if self.fs is None else self.fs.exists(self.path)
 
+    def child(self, name: str) -> "Location":
+        return Location(f"{self.path.rstrip('/')}/{name}", self.fs)
+
+    def names(self) -> list[str]:
+        if self.fs is None:
+            return os.listdir(self.path)
+        self.fs.invalidate_cache()
+        return [path.rpartition("/")[2] for path in self.fs.ls(self.path, detail=False)]
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        if self.fs is not None:
+            return self.fs.cat_file(
+                self.path, **{"start": offset, "end": offset + size} if size else {}
+            )
+        with open(self.path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
@@ -71,16 +91,34 @@ def remove(location: Location) -> None:
     path, fs = location
     if fs is None:
         if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
+            shutil.rmtree(Path(path).rename(Path(path).with_name(temporary_name())))
         else:
             Path(path).unlink(missing_ok=True)
     elif fs.exists(path):
-        for file in fs.find(path):  # `fs.rm` would read the name as a glob
+        # The metadata goes first. Not by `fs.rm`, which would read the name as a glob.
+        for file in sorted(fs.find(path), key=lambda file: not file.endswith(METADATA)):
             fs.rm_file(file)
 
 
+@contextlib.contextmanager
+def making_way(path: Path, for_folder: bool) -> Iterator[None]:
+    """A file and a folder cannot replace each other, so the old one waits under a visible name."""
+    is_folder = not path.is_symlink() and (path / METADATA).exists()
+    if not ((path.is_file() or path.is_symlink()) if for_folder else is_folder):
+        yield
+        return
+    old = path.rename(path.with_name(f"{path.name}.old-{secrets.token_hex(4)}"))
+    try:
+        yield
+    finally:
+        if path.exists():
+            remove(Location(str(old)))
+        else:
+            old.rename(path)
+
+
 def replace_link(link: str, target: str) -> None:
-    temporary = Path(link).with_name(_temporary_name())
+    temporary = Path(link).with_name(temporary_name())
     temporary.symlink_to(target)
     temporary.replace(link)
 
@@ -88,12 +126,22 @@ def replace_link(link: str, target: str) -> None:
 def remove_stale_files(folder: Path) -> None:
     """Removes what killed writers left. A file that cannot be removed must not stop a save."""
     for path in folder.glob(".lightning_fp8-*.partial"):
-        if name := _TEMPORARY.fullmatch(path.name):
+        if _TEMPORARY.fullmatch(path.name):
             with contextlib.suppress(OSError):
-                # A zombie has an entry in /proc, but no executable.
-                dead = name["host"] == _host() and not os.path.exists(f"/proc/{name['pid']}/exe")
-                if dead or time.time() - path.lstat().st_mtime > STALE_SECONDS:
-                    path.unlink()
+                entries = [path, *path.glob("*")]
+                idle = time.time() - max(entry.lstat().st_mtime for entry in entries)
+                if owner_has_died(path.name) or idle > STALE_SECONDS:
+                    remove(Location(str(path)))
+
+
+def owner_has_died(temporary: str) -> bool:
+    name = _TEMPORARY.fullmatch(temporary)
+    # A zombie has an entry in /proc, but no executable.
+    return (
+        name is not None
+        and name["host"] == _host()
+        and not os.path.exists(f"/proc/{name['pid']}/exe")
+    )
 
 
 def _host() -> str:
@@ -102,7 +150,7 @@ def _host() -> str:
     return f"{zlib.crc32(f'{boot}{os.getuid()}'.encode() + os.readlink(b'/proc/self/ns/pid')):x}"
 
 
-def _temporary_name() -> str:
+def temporary_name() -> str:
     # Without the checkpoint's name, which Lightning's searches for checkpoints would match.
     return f".lightning_fp8-{_host()}-{os.getpid()}-{secrets.token_hex(4)}.partial"
 
@@ -125,21 +173,22 @@ def _replacing_local(path: Path) -> Iterator[IO[bytes]]:
     new_folders = [folder for folder in path.parents if not folder.exists()]
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_stale_files(path.parent)
-    temporary = path.with_name(_temporary_name())
+    temporary = path.with_name(temporary_name())
     try:
         with _UncachedFile(io.FileIO(temporary, "x")) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        with making_way(path, for_folder=False):
+            temporary.replace(path)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
     for entry in (path, *new_folders):
-        _sync_folder(entry.parent)
+        sync_folder(entry.parent)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -167,7 +216,7 @@ def _uploading(url: str, fs: Any) -> Iterator[IO[bytes]]:
 def _replacing_remote(url: str, fs: Any) -> Iterator[IO[bytes]]:
     folder = url.rpartition("/")[0]
     fs.makedirs(folder, exist_ok=True)
-    temporary = Location(f"{folder}/{_temporary_name()}", fs)
+    temporary = Location(f"{folder}/{temporary_name()}", fs)
     try:
         with fs.open(temporary.path, "wb") as file:
             yield file

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from lightning_fp8.checkpoint import files, writer
 from lightning_fp8.checkpoint.files import CheckpointError, Location
+from lightning_fp8.checkpoint.folders import Part
 from lightning_fp8.checkpoint.memory import anonymous_file
 
 MAX_JOBS = 32
@@ -127,24 +128,28 @@ class JobQueue:
                 theirs.close()
         return self._writer
 
-    def submit(self, location: Location, staged: Staged | None = None) -> Job:
+    def submit(
+        self, location: Location, staged: Staged | None = None, part: Part | None = None
+    ) -> Job:
         """A save of `staged`, or else a removal."""
         if len(self.jobs) >= MAX_JOBS:
             self.jobs[-MAX_JOBS].answer(block=True)
         try:
-            return self._send(location, staged)
+            return self._send(location, staged, part)
         except ConnectionError:
             self.stop_writer()
             if staged is None:
                 self.wait()  # a new writer would not know which saves the dead one lost
-            return self._send(location, staged)
+            return self._send(location, staged, part)
 
-    def _send(self, location: Location, staged: Staged | None) -> Job:
+    def _send(self, location: Location, staged: Staged | None, part: Part | None) -> Job:
         process, requests = self.start_writer()
         remote = None
         if location.fs is not None:
             remote = sys.path, dict(os.environ), pickle.dumps(location.fs)
-        request = writer.Request(location.path, remote, staged and staged.spans, self._generation)
+        request = writer.Request(
+            location.path, remote, staged and staged.spans, part, self._generation
+        )
         ours, theirs = _socket_pair()
         job = Job(location, staged is not None, ours, process)
         with theirs, anonymous_file("lightning_fp8-job") as text:

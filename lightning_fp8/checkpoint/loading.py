@@ -13,16 +13,16 @@ from lightning_fp8.checkpoint.files import CheckpointError, Location, describe
 def load_verified(location: Location, **load_options: Any) -> Any:
     if location.fs is None:
         with open(location.path, "rb") as file:
-            return _load(file, location, load_options)
+            return load_file(file, location, **load_options)
     location.fs.invalidate_cache()
     # It is read twice, but downloaded once.
     with location.fs.open(location.path, "rb") as remote, tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(remote, copy, CHUNK)
         copy.seek(0)
-        return _load(copy, location, load_options)
+        return load_file(copy, location, **load_options)
 
 
-def _load(file: IO[bytes], location: Location, load_options: dict[str, Any]) -> Any:
+def load_file(file: IO[bytes], location: Location, **load_options: Any) -> Any:
     try:
         verify_archive(file)
     except Exception as error:  # damaged headers make zipfile raise many kinds

@@ -137,8 +137,11 @@ def split(state: Any) -> list[UntypedStorage]:
     pickler.keep_identities()
     pieces = [*pickler.pieces, b""]
     pieces[::4] = file.getvalue().split(_MARKER_OPCODES)
-    pickled = torch.frombuffer(bytearray().join(pieces), dtype=torch.uint8)
-    return [*pickler.storages, pickled.untyped_storage()]
+    return [*pickler.storages, storage_of_bytes(pieces)]
+
+
+def storage_of_bytes(pieces: list[bytes]) -> UntypedStorage:
+    return torch.frombuffer(bytearray().join(pieces), dtype=torch.uint8).untyped_storage()
 
 
 def host_bytes(storage: UntypedStorage) -> memoryview:

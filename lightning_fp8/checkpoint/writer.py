@@ -12,13 +12,16 @@ import pickle
 import select
 import socket
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from lightning_fp8.checkpoint import files
 from lightning_fp8.checkpoint.archive import write_archive
+from lightning_fp8.checkpoint.folders import Part, write_part
 
 GO, DONE = b"go", b"done"
 MAX_ANSWER = 4096
+T = TypeVar("T")
 Span = tuple[int, int]  # an offset in the arena, and a size
 
 
@@ -26,8 +29,9 @@ class Request(NamedTuple):
     path: str
     # For a URL: the trainer's `sys.path`, its environment and its pickled file system.
     remote: tuple[list[str], dict[str, str], bytes] | None
-    # The storages and then the pickle, or None to remove the file.
+    # What `write` takes, or None to remove the file.
     spans: list[Span] | None
+    part: Part | None
     # The trainer moves this on when it has reported a failure.
     generation: int
 
@@ -48,7 +52,7 @@ def serve(requests: socket.socket, trainer_pid: int) -> None:
                 if not (_has_news(job, trainer_pid) and job.recv(len(GO)) == GO):
                     raise RuntimeError("the copy to shared memory did not finish")
                 if request.spans is not None:
-                    _save(_locate(request), request.spans, descriptors[2])
+                    _save(_locate(request), request.spans, request.part, descriptors[2])
                 elif request.generation != failed_generation:
                     files.remove(_locate(request))
             except Exception as error:
@@ -84,8 +88,17 @@ def _locate(request: Request) -> files.Location:
     return files.Location(request.path, fs)
 
 
-def _save(location: files.Location, spans: list[Span], arena: int) -> None:
+def _save(location: files.Location, spans: list[Span], part: Part | None, arena: int) -> None:
     memory = memoryview(mmap.mmap(arena, 0, prot=mmap.PROT_READ))
-    *storages, pickled = (memory[offset : offset + size] for offset, size in spans)
-    with files.replacing(location) as file:
-        write_archive(file, pickled, storages)
+    write(location, part, spans, lambda span: memory[span[0] : sum(span)])
+
+
+def write(
+    location: files.Location, part: Part | None, sources: list[T], view: Callable[[T], memoryview]
+) -> None:
+    """Writes a rank's part of a folder, or else a file from its storages and then its pickle."""
+    if part is not None:
+        write_part(location, part, map(view, sources))
+    else:
+        with files.replacing(location) as file:
+            write_archive(file, view(sources[-1]), map(view, sources[:-1]))

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_fp8.comm.units import Unit
 from lightning_fp8.kernels import fp16
 
 _FP32_MAX = torch.finfo(torch.float32).max
@@ -31,6 +32,24 @@ def scales_for(maxima: Tensor, world_size: int) -> Tensor:
     exponent = 15 - (world_size - 1).bit_length() - torch.frexp(maxima).exponent
     scales = ((exponent.clamp(-126, _MAX_SCALE_EXPONENT) + 127) << 23).view(torch.float32)
     return torch.where(maxima.isfinite(), scales, math.nan)
+
+
+class _Factors(NamedTuple):
+    """For each segment: what multiplies it before the sum, within `bound`, and after."""
+
+    before: Tensor
+    bound: float
+    after: Tensor
+
+    @classmethod
+    def plain(cls, flat: Tensor, group: dist.ProcessGroup) -> "_Factors":
+        share = flat.new_full((1,), 1 / group.size())
+        return cls(share, summable_bound(group.size()), torch.ones_like(share))
+
+    @classmethod
+    def scaled(cls, amax_bits: Tensor, group: dist.ProcessGroup) -> "_Factors":
+        scales = scales_for(amax_bits.view(torch.float32), group.size())
+        return cls(scales, math.inf, (scales * group.size()).reciprocal())
 
 
 class _Settings(NamedTuple):
@@ -59,8 +78,7 @@ def _fp16_hook(settings: _Settings, bucket: dist.GradBucket) -> Future[Tensor]:
         _say_unchanged("sparse" if flat.is_sparse else str(flat.dtype))
         return _sum(flat.div_(group.size()), group).then(lambda future: future.value()[0])
     if not settings.scale:
-        shares, bound = flat.new_full((1,), 1 / group.size()), summable_bound(group.size())
-        return _average(flat, [len(flat)], shares, bound, torch.ones_like(shares), group)
+        return _average(flat, [len(flat)], _Factors.plain(flat, group), group)
 
     sizes = [gradient.nbytes // flat.itemsize for gradient in bucket.gradients()]
     # As integers, so that a NaN on one rank wins on all.
@@ -68,8 +86,7 @@ def _fp16_hook(settings: _Settings, bucket: dist.GradBucket) -> Future[Tensor]:
     agreed = dist.all_reduce(bits, dist.ReduceOp.MAX, group, async_op=True).get_future()
 
     def average() -> Future[Tensor]:
-        scales = scales_for(agreed.wait()[0].view(torch.float32), group.size())
-        return _average(flat, sizes, scales, math.inf, (scales * group.size()).reciprocal(), group)
+        return _average(flat, sizes, _Factors.scaled(agreed.wait()[0], group), group)
 
     if flat.is_cuda and "nccl" in dist.get_backend(group):
         # NCCL runs this at once, on another stream, so backward's kernels do not wait for it.
@@ -79,13 +96,9 @@ def _fp16_hook(settings: _Settings, bucket: dist.GradBucket) -> Future[Tensor]:
 
 
 def _average(
-    flat: Tensor,
-    sizes: Sequence[int],
-    before: Tensor,
-    bound: float,
-    after: Tensor,
-    group: dist.ProcessGroup,
+    flat: Tensor, sizes: Sequence[int], factors: _Factors, group: dist.ProcessGroup
 ) -> Future[Tensor]:
+    before, bound, after = factors
     half = torch.empty_like(flat, dtype=torch.float16)
     fp16.rescale(flat, half, sizes, before, bound)
 
@@ -100,6 +113,51 @@ def _average(
 
 def _sum(tensor: Tensor, group: dist.ProcessGroup) -> Future[list[Tensor]]:
     return dist.all_reduce(tensor, group=group, async_op=True).get_future()
+
+
+class Fp16ReduceScatter:
+    """The same for one FSDP2 unit. Its input holds, for each rank, a part of every gradient."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit, self._scale = unit, True
+        self._sizes: list[int] = []
+        self._plain = unit.default_reduce_scatter
+        self._is_on = False
+        unit.before_reduction(self._note_sizes)
+
+    def configure(self, is_on: bool, scale: bool) -> None:
+        self._is_on, self._scale = is_on, scale
+        self._unit.module.set_custom_reduce_scatter(self if is_on else self._plain)
+
+    def _note_sizes(self) -> None:
+        params = self._unit.params if self._is_on else ()
+        self._sizes = [p.padded_shard.numel() for p in params if p.whole.grad is not None]
+
+    def allocate(self, size: Sequence[int], **options: Any) -> Tensor:
+        return self._plain.allocate(size, **options)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any
+    ) -> None:
+        if input_tensor.dtype != torch.float32:
+            _say_unchanged(str(input_tensor.dtype))
+            self._plain(output_tensor, input_tensor, group, op)
+            return
+        assert op == dist.ReduceOp.AVG
+        assert sum(self._sizes) == len(output_tensor)
+        ranks, sizes = group.size(), self._sizes if self._scale else [len(output_tensor)]
+        factors = _Factors.plain(input_tensor, group)
+        if self._scale:
+            by_rank = fp16.segment_amax(input_tensor, sizes * ranks).view(torch.int32)
+            bits = by_rank.view(ranks, -1).amax(0)
+            dist.all_reduce(bits, dist.ReduceOp.MAX, group)
+            factors = _Factors.scaled(bits, group)
+        half, summed = (
+            torch.empty_like(t, dtype=torch.float16) for t in (input_tensor, output_tensor)
+        )
+        fp16.rescale(input_tensor, half, sizes * ranks, factors.before.repeat(ranks), factors.bound)
+        self._plain(summed, half, group, dist.ReduceOp.SUM)
+        fp16.rescale(summed, output_tensor, sizes, factors.after, _FP32_MAX)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_fp8.comm.ranks import disagreement
 
 
-def gather_model(model: nn.Module) -> dict[str, Any]:
-    """`state_dict()` with whole CPU tensors on rank 0, and empty ones on the other ranks."""
+def model_state(model: nn.Module, gathered: bool) -> dict[str, Any]:
+    """`state_dict()`. If `gathered`, rank 0 gets whole CPU tensors and the others empty ones."""
     state = model.state_dict(keep_vars=True)
     whole: dict[int, Any] = {}  # by identity, so that tied weights are stored once
     for name, value in state.items():
         if id(value) not in whole:
-            whole[id(value)] = value, _gather(value)
+            whole[id(value)] = value, _gather(value) if gathered else _detach(value)
         state[name] = whole[id(value)][1]
     return state
 
@@ -75,10 +75,22 @@ def _gather(value: Any) -> Any:
         whole = value.full_tensor().detach()
         # A copy, since the gathered tensor can be a view of a padded one, or the live shard.
         return (whole if dist.get_rank() == 0 else whole.new_empty(0)).to("cpu", copy=True)
+    return _detach(value)
+
+
+def _detach(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
 def _shard_like(value: Any, target: Any) -> Any:
+    if isinstance(value, DTensor):
+        if (
+            isinstance(target, DTensor)
+            and value.device_mesh == target.device_mesh
+            and value.placements == target.placements
+        ):
+            return value
+        value = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
     if not (isinstance(target, DTensor) and isinstance(value, Tensor) and value.ndim):
         return value
     mesh = target.device_mesh

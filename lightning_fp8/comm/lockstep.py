@@ -4,56 +4,61 @@ FSDP2 pairs collectives by their order alone, and packs only the gradients that 
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_fp8.comm.units import Unit
 
 
 class Lockstep:
-    """Lets ranks use different parameters of a unit, and notices if they run different units."""
+    """Lets ranks use different parameters of a unit, and notices if they run different units.
 
-    def __init__(self, units: list[Unit]) -> None:
-        self._units = units
+    It also averages the gradients of `scalars`, which every rank holds whole.
+    """
+
+    def __init__(self, units: list[Unit], scalars: list[nn.Parameter], device: torch.device):
+        self._units, self._scalars, self._device = units, scalars, device
         self._path: list[int] = []
-        self._awaiting_gradients: set[int] = set()
         self._used: set[int] = set()
         self._hooks: list[RemovableHandle] = []
         for index, unit in enumerate(units):
-            unit.module.register_forward_pre_hook(partial(self._note_forward, index))
+            unit.before_forward.append(partial(self._path.append, index))
             unit.before_reduction(partial(self._fill_gradients, index))
 
     def restart(self) -> None:
         self._path.clear()
-        self._awaiting_gradients.clear()
 
     def start_backward(self) -> None:
-        self._used = {id(shard) for shard in self._shards() if shard.grad is not None}
+        self._used = {id(param) for param in self._params() if param.grad is not None}
         # A penalty on the weights reaches a shard without passing through its unit.
         self._hooks = [
-            shard.register_hook(partial(self._note_use, id(shard)))
-            for shard in self._shards()
-            if shard.requires_grad and shard.grad is None
+            param.register_hook(partial(self._note_use, id(param)))
+            for param in self._params()
+            if param.requires_grad and param.grad is None
         ]
 
-    def finish_backward(self, device: torch.device) -> None:
+    def finish_backward(self) -> None:
         """A parameter that no rank used keeps no gradient, so the optimizer leaves it alone."""
         for hook in self._hooks:
             hook.remove()
-        shards = self._shards()
-        used = self.compare_paths(device, [id(shard) in self._used for shard in shards])
-        for shard, used_anywhere in zip(shards, used, strict=True):
+        params = self._params()
+        used = self.compare_paths([id(param) in self._used for param in params])
+        for param, used_anywhere in zip(params, used, strict=True):
             if not used_anywhere:
-                shard.grad = None
+                param.grad = None
+        if scalars := [
+            scalar for scalar, is_used in zip(self._scalars, used, strict=False) if is_used
+        ]:
+            _average_gradients(scalars)
 
-    def compare_paths(self, device: torch.device, flags: list[bool]) -> list[int]:
+    def compare_paths(self, flags: list[bool]) -> list[int]:
         """Raises unless all ranks ran the same units. Returns which flags any rank has set."""
         path = hash(tuple(self._path))
         self.restart()
-        message = torch.tensor([path, ~path, *flags], device=device)
+        message = torch.tensor([path, ~path, *flags], device=self._device)
         dist.all_reduce(message, dist.ReduceOp.MAX)
         highest, inverted_lowest, *anywhere = message.tolist()
         if highest != ~inverted_lowest:
@@ -64,24 +69,28 @@ class Lockstep:
             )
         return anywhere
 
-    def _shards(self) -> list[torch.nn.Parameter]:
-        return [shard for unit in self._units for shard in unit.shards()]
+    def _params(self) -> list[nn.Parameter]:
+        return [*self._scalars, *(param.shard for unit in self._units for param in unit.params)]
 
-    @torch.compiler.disable
-    def _note_forward(self, index: int, *_: Any) -> None:
-        self._path.append(index)
-        if torch.is_grad_enabled():
-            self._awaiting_gradients.add(index)
-
-    def _note_use(self, shard_id: int, _: torch.Tensor) -> None:
-        self._used.add(shard_id)
+    def _note_use(self, param_id: int, _: torch.Tensor) -> None:
+        self._used.add(param_id)
 
     def _fill_gradients(self, index: int) -> None:
-        if index not in self._awaiting_gradients:
+        unit = self._units[index]
+        if not unit.had_backward:
             return
         self._path.append(len(self._units) + index)
-        for shard, whole in self._units[index].pairs():
-            if whole.grad is not None:
-                self._used.add(id(shard))
-            elif whole.requires_grad:
-                whole.grad = torch.zeros_like(whole)
+        for param in unit.params:
+            if param.whole.grad is not None:
+                self._used.add(id(param.shard))
+            elif param.whole.requires_grad:
+                param.whole.grad = param.whole.new_zeros(param.shard.shape)
+
+
+@torch.no_grad()
+def _average_gradients(scalars: list[nn.Parameter]) -> None:
+    """What earlier micro-batches added is alike on all ranks, and so stays as it is."""
+    mean = torch.stack([s.new_zeros(()) if s.grad is None else s.grad for s in scalars]).double()
+    dist.all_reduce(mean.div_(dist.get_world_size()))
+    for scalar, gradient in zip(scalars, mean, strict=True):
+        scalar.grad = gradient.to(scalar.dtype, copy=True)

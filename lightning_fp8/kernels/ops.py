@@ -96,6 +96,15 @@ def cast(
     return _route(x, emulate).cast(x, maxima, dtype, scaling, power_of_two, plain, transposed)
 
 
+@_operator(
+    "(Tensor data, Tensor? after, bool emulate) -> Tensor",
+    lambda data, *_: data.new_empty(data.shape[::-1]),
+)
+def transpose(data: Tensor, after: Tensor | None, emulate: bool, /) -> Tensor:
+    """The contiguous transpose of a contiguous fp8 matrix. `after` is as in `cast`."""
+    return _route(data, emulate).transpose(data)
+
+
 # The write to `slot` is not declared. No graph reads what it records, and the compiler refuses
 # mutations in backward.
 @_operator(

@@ -59,13 +59,21 @@ def cast_delayed(
     plain: bool,
     transposed: bool,
 ) -> tuple[Tensor, *Layouts]:
-    true, remembered = _largest_magnitude(x), slot[SLOT_AMAX]
-    served = (true <= remembered) & (remembered <= true * WIDEST_HEADROOM)
-    maxima = torch.stack([true, remembered.where(served, true)])
+    true = _largest_magnitude(x)
+    maxima = torch.stack([true, delayed_amax(true, slot[SLOT_AMAX])])
     if record:
         # Through `.data`, as the kernel does not bump the version either.
         slot.data[SLOT_SEEN] = slot[SLOT_SEEN].maximum(true)
     return maxima, *cast(x, maxima, dtype, "tensor", power_of_two, plain, transposed)
+
+
+def delayed_amax(true: Tensor, remembered: Tensor) -> Tensor:
+    """The amax that delayed scaling casts with."""
+    return remembered.where((true <= remembered) & (remembered <= true * WIDEST_HEADROOM), true)
+
+
+def transpose(data: Tensor) -> Tensor:
+    return data.view(torch.uint8).T.contiguous().view(data.dtype)
 
 
 def matmul(

@@ -24,6 +24,20 @@ class Slots(NamedTuple):
 NO_SLOTS = Slots()
 
 
+class Fp8Weight(NamedTuple):
+    """A weight that arrives in fp8, with the scales of its two layouts."""
+
+    data: Tensor
+    scale: Tensor
+    scale_t: Tensor
+    is_transposed: bool  # whether `data` is [in, out]
+
+    def layout(self, transposed: bool, after: Tensor | None, emulate: bool) -> tuple[Tensor, ...]:
+        if transposed == self.is_transposed:
+            return self.data, self.scale
+        return ops.transpose(self.data, after, emulate), self.scale_t
+
+
 class Plan(NamedTuple):
     """A recipe unpacked once, so that each call has little Python to run."""
 
@@ -49,8 +63,18 @@ class Plan(NamedTuple):
         )
 
 
-def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, slots: Slots) -> Tensor:
-    """`F.linear` with fp8 products. The output has the dtype that `F.linear` would give it."""
+def fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    plan: Plan,
+    slots: Slots,
+    ready: Fp8Weight | None = None,
+) -> Tensor:
+    """`F.linear` with fp8 products. The output has the dtype that `F.linear` would give it.
+
+    With `ready`, the values of `weight` are not read, but it still gets the gradient.
+    """
     out_features, in_features = weight.shape
     if x.shape[-1] != in_features:
         raise RuntimeError(
@@ -61,9 +85,9 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, slots
     dtype = _output_dtype(x, weight)
     flat = x.reshape(-1, in_features)
     if torch.is_grad_enabled():
-        out = Fp8LinearFunction.apply(flat, weight, bias, plan, dtype, *slots)
+        out = Fp8LinearFunction.apply(flat, weight, bias, plan, dtype, ready, *slots)
     else:
-        out = _forward(flat, weight, bias, plan, dtype, slots, False, False, False)[0]
+        out = _forward(flat, weight, bias, plan, dtype, ready, slots, False, False, False)[0]
     # As in torch's own matmul. Changing a real view in place would drop FSDP2's backward hook.
     return torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], out_features))
 
@@ -99,14 +123,18 @@ class Fp8LinearFunction(torch.autograd.Function):
         bias: Tensor | None,
         plan: Plan,
         dtype: torch.dtype,
+        ready: Fp8Weight | None,
         input_slot: Tensor | None,
         weight_slot: Tensor | None,
         grad_slot: Tensor | None,
     ) -> Tensor:
         slots = Slots(input_slot, weight_slot, grad_slot)
         needs_x, needs_weight = ctx.needs_input_grad[:2]
-        out, *saved = _forward(x, weight, bias, plan, dtype, slots, True, needs_x, needs_weight)
-        ctx.save_for_backward(*saved, weight if needs_x else None)
+        out, *saved = _forward(
+            x, weight, bias, plan, dtype, ready, slots, True, needs_x, needs_weight
+        )
+        ctx.save_for_backward(*saved, weight if needs_x and ready is None else None)
+        ctx.ready = ready  # its storage is freed after forward, and filled again for backward
         # Not a saved tensor: hooks may copy those, and backward has to write to this very one.
         ctx.grad_slot = grad_slot
         ctx.plan = plan
@@ -132,11 +160,14 @@ class Fp8LinearFunction(torch.autograd.Function):
 
         grad_x = grad_weight = grad_bias = None
         if fp8_x:
-            # Without `after=grad` the compiler moves this cast into forward and saves its result.
-            _, _, w_t, w_scale_t = ops.cast(
-                weight, weight_maxima, plan.weight.dtype, plan.weight.scaling,
-                plan.power_of_two, False, True, grad, plan.emulate,
-            )  # fmt: skip
+            # Without `after=grad` the compiler moves this work into forward and saves its result.
+            if ctx.ready is not None:
+                w_t, w_scale_t = ctx.ready.layout(True, grad, plan.emulate)
+            else:
+                _, _, w_t, w_scale_t = ops.cast(
+                    weight, weight_maxima, plan.weight.dtype, plan.weight.scaling,
+                    plan.power_of_two, False, True, grad, plan.emulate,
+                )  # fmt: skip
             assert w_t is not None
             assert w_scale_t is not None
             grad_x = ops.matmul(
@@ -154,7 +185,7 @@ class Fp8LinearFunction(torch.autograd.Function):
             grad_weight = (grad.T @ x_t.T).to(weight_dtype)
         if needs_bias:
             grad_bias = grad.sum(0, dtype=torch.float32).to(bias_dtype)
-        return grad_x, grad_weight, grad_bias, None, None, None, None, None
+        return grad_x, grad_weight, grad_bias, None, None, None, None, None, None
 
 
 def _forward(
@@ -163,6 +194,7 @@ def _forward(
     bias: Tensor | None,
     plan: Plan,
     dtype: torch.dtype,
+    ready: Fp8Weight | None,
     slots: Slots,
     record: bool,
     needs_x: bool,
@@ -178,9 +210,12 @@ def _forward(
         x_t = x.to(dtype).T
     bias = None if bias is None else bias.to(dtype).contiguous()
     if fp8_output:
-        weight_maxima, b, b_scale, _, _ = _quantize(
-            weight, plan.weight, plan, slots.weight, record, True, False
-        )
+        if ready is not None:
+            weight_maxima, (b, b_scale) = None, ready.layout(False, None, plan.emulate)
+        else:
+            weight_maxima, b, b_scale, _, _ = _quantize(
+                weight, plan.weight, plan, slots.weight, record, True, False
+            )
         out = ops.matmul(
             a, a_scale, plan.input.scaling, b, b_scale, plan.weight.scaling,
             bias, x.shape[0], dtype, plan.fast_accumulation, plan.emulate,

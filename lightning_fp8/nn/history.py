@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lightning_fp8.kernels import ops
-from lightning_fp8.kernels.layout import SLOT_CURSOR, SLOT_SIZE
+from lightning_fp8.kernels import ops, twins
+from lightning_fp8.kernels.layout import SLOT_AMAX, SLOT_CURSOR, SLOT_SEEN, SLOT_SIZE
 from lightning_fp8.nn.function import Slots
 from lightning_fp8.nn.recipe import OPERANDS, Recipe
 
@@ -71,6 +71,16 @@ class AmaxHistory:
             for index, layer in list(self._layers.items()):
                 if getattr(layer, "fp8_history", None) is self:
                     self.attach(layer, index)
+
+    def weight_amaxes(self, layers: "list[Fp8Layer]", true: Tensor, record: bool) -> Tensor:
+        """Does for weights that are cast elsewhere what each layer's own cast would do."""
+        self.move_to(true.device)
+        rows = [self._slots.data[layer.fp8_index, OPERANDS.index("weight")] for layer in layers]
+        slots = torch.stack(rows)
+        if record:
+            slots[:, SLOT_SEEN] = slots[:, SLOT_SEEN].maximum(true)
+            torch._foreach_copy_(rows, slots.unbind())
+        return twins.delayed_amax(true, slots[:, SLOT_AMAX])
 
     def advance(self) -> None:
         if self.process_group is not None:

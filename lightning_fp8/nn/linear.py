@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from lightning_fp8.nn.function import NO_SLOTS, Plan, Slots, fp8_linear
+from lightning_fp8.nn.function import NO_SLOTS, Fp8Weight, Plan, Slots, fp8_linear
 from lightning_fp8.nn.history import STATE_VERSION, AmaxHistory, check_version
 from lightning_fp8.nn.recipe import Recipe
 
@@ -30,17 +31,26 @@ class Fp8Layer(nn.Module):
     fp8_history: AmaxHistory | None
     fp8_index: int
     fp8_slots: Slots
+    # Set by sharding, to give the weight's stand-in for autograd and its gathered fp8 values.
+    fp8_gathered: Callable[[], tuple[Tensor, Fp8Weight | None]] | None = None
     _original_class: type[nn.Module]
-    _stores_transposed: bool
+    stores_transposed: bool
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight.T if self._stores_transposed else self.weight
+        weight, ready = (self.weight, None) if self.fp8_gathered is None else self.fp8_gathered()
+        if ready is None and isinstance(weight, DTensor):
+            raise RuntimeError(
+                "An fp8 layer was called while its weight is sharded. Call the block around it, or "
+                "do this inside `with trainer.strategy.gathered():` on every rank."
+            )
+        if self.stores_transposed:
+            weight = weight.T
         slots = NO_SLOTS
         if self.fp8_history is not None and self.training:
             if not torch.compiler.is_compiling():
                 self.fp8_history.move_to(weight.device)
             slots = self.fp8_slots
-        return fp8_linear(input, weight, self.bias, self.fp8_plan, slots)
+        return fp8_linear(input, weight, self.bias, self.fp8_plan, slots, ready)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.fp8_recipe}"]))
@@ -60,6 +70,7 @@ class Fp8Layer(nn.Module):
         state = {**super().__getstate__(), "fp8_version": STATE_VERSION}
         state["fp8_emulate"] = state.pop("fp8_plan").emulate
         state.pop("fp8_slots", None)
+        state.pop("fp8_gathered", None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -74,7 +85,7 @@ class Fp8Layer(nn.Module):
 def _fp8_class(original: type[nn.Module]) -> type[Fp8Layer]:
     members = {
         "_original_class": original,
-        "_stores_transposed": not issubclass(original, nn.Linear),
+        "stores_transposed": not issubclass(original, nn.Linear),
         "__module__": __name__,
     }
     return type(f"Fp8{original.__name__}", (Fp8Layer, original), members)
@@ -91,6 +102,7 @@ def enable_fp8(module: nn.Module, recipe: Recipe, emulate: bool) -> Fp8Layer:
         module.__class__ = _fp8_class(original)
         assert isinstance(module, Fp8Layer)
         module.fp8_history = None
+    vars(module).pop("fp8_gathered", None)  # it was cast for the earlier recipe
     module.fp8_recipe, module.fp8_plan = recipe, Plan.of(recipe, emulate)
     return module
 

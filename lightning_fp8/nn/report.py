@@ -15,6 +15,8 @@ class Report:
         skipped: The name of every other linear layer, with its reason.
         emulated: Whether PyTorch emulates fp8 on the device that the conversion was for.
         history: The state of delayed scaling, to save and restore with a run.
+        gathered_in_fp8: Under sharding, the converted layers whose weights travel in fp8.
+        gathered_unchanged: Under sharding, every other converted layer, with its reason.
     """
 
     converted: list[str]
@@ -22,15 +24,30 @@ class Report:
     recipe: Recipe
     emulated: bool
     history: AmaxHistory | None = field(compare=False, repr=False)
+    gathered_in_fp8: list[str] = field(default_factory=list, compare=False)
+    gathered_unchanged: dict[str, str] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         route = "emulated: same numerics, no speed-up" if self.emulated else "Triton and cuBLAS"
         total = len(self.converted) + len(self.skipped)
         lines = [f"fp8 ({self.recipe}; {route}): {len(self.converted)} of {total} linear layers"]
-        by_kind: dict[str, list[str]] = {}
-        for name, reason in self.skipped.items():
-            by_kind.setdefault(reason.partition(":")[0], []).append(name)
-        for first, *others in by_kind.values():
-            more = f" and {len(others)} more" if others else ""
-            lines.append(f"  high precision: {first or 'the model'} ({self.skipped[first]}){more}")
+        lines += _reasons("high precision", self.skipped)
+        if self.gathered_in_fp8 or self.gathered_unchanged:
+            lines.append(self.all_gather_summary())
         return "\n".join(lines)
+
+    def all_gather_summary(self) -> str:
+        head = f"fp8 all-gather: {len(self.gathered_in_fp8)} of {len(self.converted)} fp8 layers"
+        return "\n".join([head, *_reasons("gathered unchanged", self.gathered_unchanged)])
+
+
+def _reasons(label: str, reasons: dict[str, str]) -> list[str]:
+    """One line for each kind of reason."""
+    by_kind: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        by_kind.setdefault(reason.partition(":")[0], []).append(name)
+    return [
+        f"  {label}: {first or 'the model'} ({reasons[first]})"
+        + (f" and {len(others)} more" if others else "")
+        for first, *others in by_kind.values()
+    ]

@@ -8,11 +8,14 @@ from typing import Any
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
+from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import override
 
 from lightning_fp8.checkpoint.checkpointer import Checkpointer
 from lightning_fp8.checkpoint.files import Location
 from lightning_fp8.checkpoint.loading import load_verified
+from lightning_fp8.checkpoint.sharded import ShardedCheckpoint, lay_out
+from lightning_fp8.checkpoint.sharded_loading import is_sharded, load_sharded
 from lightning_fp8.plugins.training_saves import TrainingSaves
 
 live_plugins: "weakref.WeakSet[SharedMemoryCheckpointIO]" = weakref.WeakSet()
@@ -49,23 +52,33 @@ class SharedMemoryCheckpointIO(CheckpointIO):
     ) -> None:
         """`storage_options` go to the fsspec file system of a URL."""
         checkpointer, location = self.checkpointer, Location.of(path, **(storage_options or {}))
+        state = (
+            lay_out(checkpoint, location)
+            if isinstance(checkpoint, ShardedCheckpoint)
+            else checkpoint
+        )
         if self.training is not None:
-            self.training.save(checkpoint, location)
+            self.training.save(state, location)
         elif isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint:
             # A Trainer's save outside its loop has no work to overlap, and is often read at once.
             _warn_unless_installed()
-            checkpointer.save_now(checkpoint, location)
+            checkpointer.save_now(state, location)
         else:
-            checkpointer.save(checkpoint, location)
+            checkpointer.save(state, location)
 
     @override
     def load_checkpoint(
-        self, path: _PATH, map_location: Any | None = "cpu", weights_only: bool | None = None
+        self,
+        path: _PATH,
+        map_location: Any | None = "cpu",
+        weights_only: bool | None = None,
+        mesh: DeviceMesh | None = None,
     ) -> dict[str, Any]:
+        """A folder loads onto the CPU: as this rank's shards of `mesh`, or else whole."""
         self.wait()
-        return load_verified(
-            Location.of(path), map_location=map_location, weights_only=weights_only
-        )
+        if is_sharded(location := Location.of(path)):
+            return load_sharded(location, mesh, weights_only)
+        return load_verified(location, map_location=map_location, weights_only=weights_only)
 
     @override
     def remove_checkpoint(self, path: _PATH) -> None:

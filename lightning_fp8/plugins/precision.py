@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import HalfPrecision, Precision
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -88,6 +89,13 @@ class Fp8Precision(Precision):
         if self._masters is not None:
             self._masters.check_still_frozen()
         return super().post_backward(tensor, module)
+
+    @override
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        params = list(self.main_params(optimizer))
+        # Only the foreach form can scale a plain scalar's gradient by a sharded norm.
+        is_sharded = any(isinstance(param, DTensor) for param in params)
+        nn.utils.clip_grad_norm_(params, clip_val, foreach=is_sharded or None)
 
     @override
     def tensor_init_context(self) -> AbstractContextManager[Any]:

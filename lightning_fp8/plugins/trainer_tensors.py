@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 
@@ -21,11 +22,17 @@ def _optimizer_state(trainer: Trainer) -> Iterator[Any]:
 
 
 def stepped_tensors(trainer: Trainer) -> list[Tensor]:
+    """Not sharded parameters: a forward copies those back, and no version shows a write to them."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-    return _dense([*(p for group in groups for p in group["params"]), *_optimizer_state(trainer)])
+    params = (p for group in groups for p in group["params"] if not isinstance(p, DTensor))
+    return list(map(_local, _dense([*params, *_optimizer_state(trainer)])))
 
 
-def likely_size(trainer: Trainer, with_frozen: bool, with_optimizers: bool) -> int:
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+
+
+def likely_size(trainer: Trainer, with_frozen: bool, with_optimizers: bool, sharded: bool) -> int:
     model = trainer.lightning_module
     params = [param for param in model.parameters() if with_frozen or param.requires_grad]
     buffers = {
@@ -35,4 +42,7 @@ def likely_size(trainer: Trainer, with_frozen: bool, with_optimizers: bool) -> i
         if name not in module._non_persistent_buffers_set
     }
     tensors = _dense([*params, *buffers, *(_optimizer_state(trainer) if with_optimizers else ())])
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return sum(
+        tensor.numel() * tensor.element_size()
+        for tensor in (map(_local, tensors) if sharded else tensors)
+    )

@@ -29,7 +29,8 @@ class TrainingSaves:
             )
         self._overlap = overlap
         # Lightning's own loggers skip missing files, so they can be told again later.
-        self._uploaders = [log for log in trainer.loggers if getattr(log, "_log_model", False)]
+        loggers = trainer.loggers if trainer.is_global_zero else []
+        self._uploaders = [log for log in loggers if getattr(log, "_log_model", False)]
         self._unannounced: list[ModelCheckpoint] = []
         reader = next(self._immediate_readers(), None)
         if reader:
@@ -43,7 +44,9 @@ class TrainingSaves:
             is_overridden("on_save_checkpoint", callback, Callback)
             for callback in trainer.callbacks  # type: ignore[attr-defined]
         )
-        self._prepares = bool(self._savers) and trainer.is_global_zero and not self._synchronous
+        self._is_sharded = getattr(trainer.strategy, "save_distributed_checkpoint", False)
+        self._writes = trainer.is_global_zero or self._is_sharded
+        self._prepares = bool(self._savers) and not self._synchronous
         self._first_step = trainer.global_step
         # The callbacks that may save in the current hook, and the last save's owner and path.
         self._due: list[ModelCheckpoint] = []
@@ -61,7 +64,7 @@ class TrainingSaves:
 
     def before_savers(self, moment: names.Moment) -> None:
         """Call this just ahead of the checkpoint callbacks, in each hook where they can save."""
-        if not self._trainer.is_global_zero:
+        if not self._writes:
             return
         self.after_savers()
         self._checkpointer.check()
@@ -82,7 +85,7 @@ class TrainingSaves:
 
     def _is_sought(self, location: Location, will_exist: bool) -> bool:
         """Whether a search for a free name, still to come in this hook, would be misled."""
-        for saver in self._due:
+        for saver in self._due if self._trainer.is_global_zero else ():
             is_owner = saver is self._owner  # and so it has chosen the name of its own file
             if is_owner and will_exist and location.path == names.path_of(saver.last_model_path):
                 continue
@@ -91,7 +94,7 @@ class TrainingSaves:
                 return location.exists() != will_exist
         return False
 
-    def save(self, checkpoint: dict[str, Any], location: Location) -> None:
+    def save(self, checkpoint: Any, location: Location) -> None:
         if self._links.is_behind:
             self.drain()
         owners = [saver for saver in self._due if location.path in names.files_of(saver)]
@@ -119,7 +122,7 @@ class TrainingSaves:
         # Lightning's SLURM handler asks for the requeue straight after its save.
         if self._synchronous or os.path.basename(location.path).startswith("hpc_ckpt_"):
             return True
-        if (owner := self._owner) is not None:
+        if (owner := self._owner) is not None and self._trainer.is_global_zero:
             if names.contests_a_link(owner, self._savers):
                 return True
             # The first link shows that links work here. Where they do not, Lightning copies.
@@ -162,7 +165,9 @@ class TrainingSaves:
             return
         weights_only = all(saver.save_weights_only for saver in self._savers)
         # A hook most often drops frozen weights. A wrong guess only slows the first save.
-        size = likely_size(self._trainer, not self._has_save_hooks, not weights_only)
+        size = likely_size(
+            self._trainer, not self._has_save_hooks, not weights_only, self._is_sharded
+        )
         try:
             self._checkpointer.prepare(size, strategy.root_device)
         except MemoryError as error:

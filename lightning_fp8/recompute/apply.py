@@ -2,12 +2,13 @@
 
 from torch import nn
 
+from lightning_fp8.nn.patterns import Patterns, within
 from lightning_fp8.recompute import other_libraries
 from lightning_fp8.recompute.budget import Planner
 from lightning_fp8.recompute.forward import Chunk, RecomputedForward
-from lightning_fp8.recompute.options import Budget, Options, Patterns
+from lightning_fp8.recompute.options import Budget, Options
 from lightning_fp8.recompute.report import RecomputeReport
-from lightning_fp8.recompute.targets import choose_chunks, within
+from lightning_fp8.recompute.targets import choose_chunks
 
 
 def checkpoint_activations(

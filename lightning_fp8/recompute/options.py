@@ -2,14 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from lightning_fp8.nn.patterns import Pattern, Patterns, parse_patterns
 
-Pattern = str | type[nn.Module]
-Patterns = Pattern | Iterable[Pattern] | None
 Budget = int | float  # bytes, or as a float the share of what the plain model saves
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b\s*", re.IGNORECASE)
 
@@ -53,8 +50,8 @@ class Options:
             granularity,
             method or "uniform",
             num_layers or 1,
-            _patterns("modules", modules),
-            _patterns("blocks", blocks),
+            parse_patterns("modules", modules),
+            parse_patterns("blocks", blocks),
             None if memory_budget is None else _budget(memory_budget),
         )
 
@@ -62,20 +59,6 @@ class Options:
 def _refuse(reason: str, **options: Any) -> None:
     if given := [name for name, value in options.items() if value is not None]:
         raise ValueError(f"{reason}, so {' and '.join(given)} would do nothing. Leave that out.")
-
-
-def _patterns(option: str, value: Any) -> tuple[Pattern, ...]:
-    if value is None:
-        return ()
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    patterns = tuple(value) if several else (value,)
-    if not patterns or not all(
-        isinstance(each, str) or (isinstance(each, type) and issubclass(each, nn.Module))
-        for each in patterns
-    ):
-        got = type(value).__name__ if isinstance(value, nn.Module) else repr(value)
-        raise TypeError(f"{option} takes module classes or name globs, but got {got}.")
-    return patterns
 
 
 def _budget(value: Any) -> Budget:

@@ -1,31 +1,56 @@
 """The "fp8_fsdp" strategy: FSDP2 on an unmodified LightningModule."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.types import _PATH
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_fp8.checkpoint.sharded import ShardedCheckpoint
 from lightning_fp8.comm import full_state
+from lightning_fp8.comm.meta_init import has_meta_tensors
 from lightning_fp8.comm.ranks import disagreement
-from lightning_fp8.comm.sharding import Root, shard
+from lightning_fp8.comm.sharded_model import ShardedModel
+from lightning_fp8.comm.sharding import move_all_but_shards, shard
+from lightning_fp8.comm.sharding_options import Options
+from lightning_fp8.nn.patterns import Patterns, parse_patterns
+from lightning_fp8.plugins.checkpoint_io import SharedMemoryCheckpointIO
 from lightning_fp8.plugins.precision import PRECISIONS, Fp8Precision
+from lightning_fp8.plugins.sharded_io import ShardedCheckpointIO
 from lightning_fp8.strategies import refusals
+
+_SHARD_AWARE = ShardedCheckpointIO, SharedMemoryCheckpointIO
 
 
 class Fp8FSDPStrategy(ModelParallelStrategy):
     """Shards a module's repeated blocks over all processes, and runs its linear layers in fp8.
 
-    Without a precision plugin it uses `Fp8Precision()`. A checkpoint is one ordinary file, the same
-    as one device would write, and goes through the `CheckpointIO` plugin.
+    Without a precision plugin it uses `Fp8Precision()`.
+
+    Args:
+        blocks: Classes or name globs of the modules to gather one at a time.
+        shard_size: Shards within groups of this many ranks, each of which holds a whole replica.
+        reshard_after_forward: False keeps each block gathered until its backward.
+        cpu_offload: Keeps shards, their gradients and the optimizer on the CPU.
+        fp8_all_gather: False gathers all weights in their own dtype.
+        fp16_gradients, scale: Sends gradients as fp16, as `Fp16DDPStrategy(scale=)` does.
+        save_distributed_checkpoint: Each rank writes its shards to a folder, in place of one file.
     """
 
     strategy_name = "fp8_fsdp"
@@ -34,15 +59,48 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
         self,
         process_group_backend: str | None = None,
         timeout: timedelta | None = default_pg_timeout,
+        *,
+        blocks: Patterns = None,
+        shard_size: int | None = None,
+        reshard_after_forward: bool = True,
+        cpu_offload: bool = False,
+        fp8_all_gather: bool = True,
+        fp16_gradients: bool = False,
+        scale: bool = True,
+        save_distributed_checkpoint: bool = False,
     ) -> None:
         super().__init__(
             tensor_parallel_size=1, process_group_backend=process_group_backend, timeout=timeout
         )
+        self.options = Options(
+            blocks=parse_patterns("blocks", blocks),
+            shard_size=shard_size,
+            reshard_after_forward=reshard_after_forward,
+            cpu_offload=cpu_offload,
+            fp8_all_gather=fp8_all_gather,
+            fp16_gradients=fp16_gradients,
+            scale=scale,
+            save_distributed_checkpoint=save_distributed_checkpoint,
+        )
+        self.save_distributed_checkpoint = save_distributed_checkpoint
+        self._evaluation = contextlib.ExitStack()
+        self._announced = ""
+        self._sharded_model: ShardedModel | None = None
 
     @property
-    def _root(self) -> Root:
-        assert isinstance(self.model, Root)
-        return self.model
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _sharded(self) -> ShardedModel:
+        if self._sharded_model is None:
+            raise RuntimeError("The model is not sharded yet. Do this in on_fit_start or later.")
+        return self._sharded_model
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """Every rank enters it. Inside, all weights are whole, and one rank can work alone."""
+        return self._sharded.gathered()
 
     @property
     @override
@@ -65,27 +123,58 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             )
         self._precision_plugin = plugin
 
+    @property
+    @override
+    def checkpoint_io(self) -> CheckpointIO:
+        if type(super().checkpoint_io) is TorchCheckpointIO:
+            self._checkpoint_io = ShardedCheckpointIO()
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
+    @override
+    def _configure_launcher(self) -> None:
+        self.options.mesh_shape(self.num_nodes * self.num_processes)  # before any process starts
+        if self.save_distributed_checkpoint and not isinstance(self.checkpoint_io, _SHARD_AWARE):
+            raise TypeError(
+                f"{type(self.checkpoint_io).__name__} writes one file from one rank, and cannot "
+                "save shards. Use SharedMemoryCheckpointIO or a subclass of ShardedCheckpointIO, "
+                "or leave out save_distributed_checkpoint=True."
+            )
+        if self.num_nodes * self.num_processes > 1:  # notebooks refuse the launcher
+            super()._configure_launcher()
+
+    @override
+    def _get_process_group_backend(self) -> str:
+        if self.options.cpu_offload and self.root_device.type == "cuda":
+            # Clipping and saving send the shards from where they are.
+            return self._process_group_backend or "cuda:nccl,cpu:gloo"
+        return super()._get_process_group_backend()
+
     @override
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
+        self._mesh, shape = (
+            self.device_mesh["data_parallel"],
+            self.options.mesh_shape(self.world_size),
+        )
+        if shape[0] > 1:
+            names = "replicate", "shard"
+            self._mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        module = self.lightning_module
-        assert module is not None
         assert self.accelerator is not None
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting:
-            refusals.check_trainable(module, trainer.callbacks)  # type: ignore[attr-defined]
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            refusals.check_trainable(self._module, callbacks, self.options.cpu_offload)
         self.accelerator.setup(trainer)
-        if self._layer_sync is not None:
-            self._layer_sync.apply(module)
-        self.precision_plugin.convert_module(module)
-        self.model = shard(module, self.device_mesh["data_parallel"], self.root_device)
-        self.model_to_device()
-        self._root.watch_shards()
-        # FSDP2 reuses its buffers, and could not train with ones made in inference mode.
+        self._shard()
+        # DTensor has no full support for inference mode.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False
         if fitting:
@@ -93,57 +182,89 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             refusals.check_optimizers(self.optimizers)
         self.setup_precision_plugin()
 
+    def _shard(self, to_be_loaded: Collection[str] = ()) -> None:
+        module, plugin = self._module, self.precision_plugin
+        assert isinstance(plugin, Fp8Precision)
+        if self._layer_sync is not None:
+            self._layer_sync.apply(module)
+        plugin.convert_module(module)
+        assert plugin.report is not None
+        self._sharded_model = shard(
+            module, self._mesh, self.root_device, self.options, to_be_loaded
+        )
+        self.model_to_device()
+        self._sharded.prepare(self.options, plugin.report)
+        if (summary := plugin.report.all_gather_summary()) != self._announced:
+            rank_zero_info(summary)
+            self._announced = summary
+
     @override
     def model_to_device(self) -> None:
-        # On the module and not the root, so that `self.device` follows.
-        assert self.lightning_module is not None
-        self.lightning_module.to(self.root_device)
+        if self.options.cpu_offload:
+            move_all_but_shards(self._module, self.root_device)
+            _update_properties(self._module, device=self.root_device)
+        else:
+            self._module.to(self.root_device)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().training_step(*args, **kwargs)
-        return self._without_backward(output) if output is None else output
+        step = partial(super().training_step, *args, **kwargs)
+        if not self._module.automatic_optimization:
+            with self._sharded.manual.step(self.optimizers), self._sharing_toggles():
+                return step()
+        if (output := self._sharded.run_step(step)) is None:
+            self._sharded.finish_without_backward()
+        return output
+
+    @contextlib.contextmanager
+    def _sharing_toggles(self) -> Iterator[None]:
+        """Toggling an optimizer freezes shards, and the step runs on gathered copies."""
+
+        def toggle_both(toggle: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
+            self._sharded.manual.share_flags()
+            toggle(optimizer)
+            self._sharded.manual.share_flags()
+
+        with contextlib.ExitStack() as undo:
+            for name in ("toggle_optimizer", "untoggle_optimizer"):
+                setattr(self._module, name, partial(toggle_both, getattr(self._module, name)))
+                undo.callback(delattr, self._module, name)
+            yield
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._without_backward(super().validation_step(*args, **kwargs))
+        return self._evaluate(partial(super().validation_step, *args, **kwargs))
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._without_backward(super().test_step(*args, **kwargs))
+        return self._evaluate(partial(super().test_step, *args, **kwargs))
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._without_backward(super().predict_step(*args, **kwargs))
+        return self._evaluate(partial(super().predict_step, *args, **kwargs))
 
-    def _without_backward(self, output: Any) -> Any:
-        self._root.finish_without_backward(self.root_device)
+    def _evaluate(self, step: Callable[[], Any]) -> Any:
+        output = self._sharded.run_step(step)
+        self._sharded.finish_without_backward()
         return output
 
     @override
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        if self._root.lockstep is not None:
-            self._root.lockstep.start_backward()
-
-    @override
-    def post_backward(self, closure_loss: Tensor) -> None:
-        if self._root.lockstep is not None:
-            self._root.lockstep.finish_backward(self.root_device)
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with self._sharded.backward_from(closure_loss):
+            return super().backward(closure_loss, *args, **kwargs)
 
     def _start_evaluation(self) -> None:
         """A rank with fewer batches would leave the others waiting for its shards."""
-        assert self.lightning_module is not None
-        trainer = self.lightning_module.trainer
+        trainer = self._module.trainer
         if trainer.predicting:
             batches: Any = trainer.num_predict_batches
         else:
             batches = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
         if disagreement(batches):
-            self._root.keep_gathered()
+            self._evaluation.enter_context(self.gathered())
 
     def _end_evaluation(self) -> None:
-        if isinstance(self.model, Root):  # teardown also follows a refused set-up
-            self.model.release()
+        self._evaluation.close()
 
     on_validation_start = on_test_start = on_predict_start = _start_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
@@ -159,27 +280,42 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: _PATH, storage_options: Any | None = None
     ) -> None:
-        whole = full_state.gather_leftovers(checkpoint)
-        Strategy.save_checkpoint(self, whole, filepath, storage_options)
+        if self.save_distributed_checkpoint:
+            path = self.broadcast(filepath)  # a metric in the name can differ between ranks
+            self.checkpoint_io.save_checkpoint(ShardedCheckpoint(checkpoint), path, storage_options)
+        else:
+            whole = full_state.gather_leftovers(checkpoint)
+            Strategy.save_checkpoint(self, whole, filepath, storage_options)
 
-    load_checkpoint = Strategy.load_checkpoint
+    @override
+    def load_checkpoint(
+        self, checkpoint_path: _PATH, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if not isinstance(self.checkpoint_io, _SHARD_AWARE):
+            return Strategy.load_checkpoint(self, checkpoint_path, weights_only)
+        torch.cuda.empty_cache()
+        path = self.broadcast(checkpoint_path)
+        return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only, mesh=self._mesh)
+
     restore_checkpoint_after_setup = Strategy.restore_checkpoint_after_setup
     lightning_restore_optimizer = Strategy.lightning_restore_optimizer
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        assert self.lightning_module is not None
-        return full_state.gather_model(self.lightning_module)
+        return full_state.model_state(self._module, gathered=not self.save_distributed_checkpoint)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self.save_distributed_checkpoint:
+            return optimizer.state_dict()
         return full_state.gather_optimizer(optimizer)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self.lightning_module is not None
-        state = full_state.shard_model_state(checkpoint["state_dict"], self.lightning_module)
-        self.lightning_module.load_state_dict(state, strict=strict)
+        state = checkpoint["state_dict"]
+        if has_meta_tensors(self._module) or any(isinstance(v, DTensor) for v in state.values()):
+            self._shard(to_be_loaded=state.keys())
+        self._module.load_state_dict(full_state.shard_model_state(state, self._module), strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

@@ -14,9 +14,11 @@ from lightning_fp8.nn.master_weights import copies_held_by
 _USE_DDP = 'Use strategy="ddp" with plugins=[Fp8Precision()].'
 
 
-def check_trainable(module: LightningModule, callbacks: Iterable[Callback]) -> None:
-    if not module.automatic_optimization:
-        raise NotImplementedError(f'"fp8_fsdp" does not support manual optimisation. {_USE_DDP}')
+def check_trainable(module: LightningModule, callbacks: Iterable[Callback], offloads: bool) -> None:
+    if offloads and not module.automatic_optimization:
+        raise NotImplementedError(
+            "cpu_offload=True does not work with manual optimisation. Leave one of them out."
+        )
     for callback in callbacks:
         if copies_held_by(callback, module):
             raise NotImplementedError(
@@ -40,7 +42,7 @@ def check_trainable(module: LightningModule, callbacks: Iterable[Callback]) -> N
 
 def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    if not all(isinstance(param, DTensor) for group in groups for param in group["params"]):
+    if any(p.ndim and not isinstance(p, DTensor) for group in groups for p in group["params"]):
         raise ValueError(
             "The optimizer holds parameters that are not the sharded model's, so it would not "
             "train the model. Sharding replaces the parameter objects: collect them from the "

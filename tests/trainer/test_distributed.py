@@ -6,19 +6,14 @@ import torch.distributed as dist
 from lightning import Callback
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from peft import LoraConfig, get_peft_model
-from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
-from lightning_fp8 import Fp8Precision
+from lightning_fp8 import Fp8FSDPStrategy, Fp8Precision
 from tests.support.helpers import assert_equal, decibels
 from tests.support.ranks import on_ranks
+from tests.support.sharding import ranks_on, whole_state
 from tests.support.training import LanguageModel, batches, quiet_trainer
 from tests.trainer.test_plugin import BuiltLate, TwoStepsByHand, fit, whole_runs
-
-
-def ranks_on(device):
-    return 1 if device == "cuda" else 2
 
 
 def fit_rank(rank, model, device="cpu", plugin=None, ckpt_path=None, **options):
@@ -26,15 +21,6 @@ def fit_rank(rank, model, device="cpu", plugin=None, ckpt_path=None, **options):
     trainer = quiet_trainer(device, plugins=[Fp8Precision(min_width=0, **plugin or {})], **options)
     trainer.fit(model, batches(8, rank, ranks_on(device)), ckpt_path=ckpt_path)
     return trainer
-
-
-def whole_state(model):
-    state = model.state_dict().items()
-    return {k: v.to(model.trainer.strategy.root_device) for k, v in state} | {
-        k: v.to(model.trainer.strategy.root_device).full_tensor()
-        for k, v in state
-        if isinstance(v, DTensor)
-    }
 
 
 def with_lora(model):
@@ -165,24 +151,19 @@ def count_history_collectives(rank):
 
 def test_ranks_share_one_history_for_one_collective_a_step():
     (calls, history), (_, other_history) = on_ranks(count_history_collectives)
-    # The strategy compares the ranks' paths after each backward, and then the history moves.
-    assert calls == [torch.int64, torch.int64, torch.int32] * 2
+    # Each micro-batch agrees on the weights' scales and compares paths. Then the history moves.
+    assert calls == [*[torch.int32, torch.int64] * 2, torch.int32] * 2
     assert (history.count_nonzero(-1) == 2).all()
     assert_equal(history, other_history)
 
 
 def refusals(rank):
-    scalar = LanguageModel()
-    scalar.temperature = nn.Parameter(torch.tensor(1.0))
     early = LanguageModel()
     optimizer = early.configure_optimizers()
     early.configure_optimizers = lambda: optimizer
     remembering = LanguageModel()
     remembering.hparams["net"] = remembering.net
     for model, message in [
-        (scalar, r"'temperature' is a scalar.*\(1,\)"),
-        (LanguageModel().to("meta"), "meta device"),
-        (TwoStepsByHand(), 'manual optimisation. Use strategy="ddp"'),
         (early, "inside configure_optimizers"),
         (remembering, r"ignore=\['net'\]"),
     ]:
@@ -190,6 +171,8 @@ def refusals(rank):
             fit_rank(rank, model, devices=1)
     with pytest.raises(NotImplementedError, match="EMAWeightAveraging keeps a whole copy"):
         fit_rank(rank, LanguageModel(), devices=1, callbacks=[EMAWeightAveraging()])
+    with pytest.raises(NotImplementedError, match="cpu_offload=True does not work with manual"):
+        fit_rank(rank, TwoStepsByHand(), devices=1, strategy=Fp8FSDPStrategy(cpu_offload=True))
 
 
 def test_fsdp_names_what_it_cannot_train():

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from lightning_fp8 import Fp8Precision
 from tests.support.helpers import assert_equal
 from tests.support.ranks import on_ranks
+from tests.support.sharding import ranks_on, whole_state
 from tests.support.training import quiet_trainer
-from tests.trainer.test_distributed import ranks_on, whole_state
 from tests.trainer.test_plugin import whole_runs
 
 
@@ -89,6 +89,39 @@ class Penalised(Plain):
         return super().training_step(x) + sum(whole.square().sum() for whole in wholes) / 8
 
 
+class ScaledBlock(Block):
+    def __init__(self):
+        super().__init__()
+        self.alpha = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, x, expert):
+        return self.alpha * super().forward(x, expert)
+
+
+class WithScalars(Plain):
+    """One is in each block, one is used by rank 0 alone, and one by no rank."""
+
+    block_class = ScaledBlock
+
+    def __init__(self):
+        super().__init__()
+        self.shift, self.idle = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        return super().forward(x) + (self.shift if self.global_rank == 0 else 0)
+
+    def configure_gradient_clipping(self, optimizer, *_, **__):
+        self.clip_gradients(optimizer, 0.1, "norm")
+
+
+class WritingToShardsBetweenPasses(Plain):
+    def training_step(self, x):
+        with torch.no_grad():
+            target = self(x)
+        self.blocks[1].experts[0].weight.data.mul_(1.5)
+        return (self(x) - target).square().mean()
+
+
 class CompiledBlocks(Plain):
     def configure_model(self):
         for block in self.blocks:
@@ -117,7 +150,16 @@ def train_both_ways(rank, device, model_class):
 
 @whole_runs
 @pytest.mark.parametrize(
-    "model_class", [Routed, WritingToItsWeights, ChangingOutputsInPlace, Penalised, CompiledBlocks]
+    "model_class",
+    [
+        Routed,
+        WritingToItsWeights,
+        ChangingOutputsInPlace,
+        Penalised,
+        WithScalars,
+        WritingToShardsBetweenPasses,
+        CompiledBlocks,
+    ],
 )
 def test_training_matches_ddp(device, model_class):
     states, *_ = on_ranks(train_both_ways, device, model_class, world_size=ranks_on(device))

@@ -1,0 +1,105 @@
+"""Reads a sharded checkpoint, whole or as this rank's shards, and verifies its checksums."""
+
+import functools
+import io
+import json
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from lightning_fp8.checkpoint import folders
+from lightning_fp8.checkpoint.checkpointer import write_now
+from lightning_fp8.checkpoint.files import METADATA, CheckpointError, Location
+from lightning_fp8.checkpoint.loading import load_file, load_verified
+from lightning_fp8.checkpoint.sharded import PLACEHOLDER, VERSION, map_values
+from lightning_fp8.kernels.layout import ceil_div
+from lightning_fp8.nn.history import check_version
+
+
+def is_sharded(location: Location) -> bool:
+    return (
+        os.path.isdir(location.path) if location.fs is None else location.child(METADATA).exists()
+    )
+
+
+def load_sharded(folder: Location, mesh: DeviceMesh | None, weights_only: bool | None) -> Any:
+    """All tensors are on the CPU. With `mesh`, those that were sharded are so again, over it."""
+    token = folders.token_of(folder) if folder.child(METADATA).exists() else None
+    if token is None:
+        raise CheckpointError(
+            f'{folder.path} is a folder, but not a whole checkpoint from "fp8_fsdp": its '
+            f"{METADATA} file is missing, damaged or another program's. Check the path, and that "
+            "hidden files were copied with it."
+        )
+    rest_file = folder.child(folders.rest_name(token))
+    rest = load_verified(rest_file, map_location="cpu", weights_only=weights_only)
+    check_version(rest["version"], VERSION)
+    index = json.loads(bytes(rest["index"].numpy()))
+
+    @functools.cache  # so that tied weights stay one tensor
+    def read(key: str) -> Tensor:
+        shape, dtype, was_split, chunks = index[key]
+        whole = torch.empty(
+            shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device="meta"
+        )
+        if mesh is None or not was_split:
+            return _read_rows(folder, token, chunks, whole, 0)
+        share = ceil_div(len(whole), mesh.shape[-1])
+        start = share * mesh.get_local_rank(mesh.ndim - 1)
+        local = _read_rows(folder, token, chunks, whole[start : start + share], start)
+        placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+        return DTensor.from_local(
+            local, mesh, placements, shape=whole.shape, stride=whole.stride()
+        ).cpu()
+
+    def put_back(_: object, value: Any) -> Any:
+        is_placeholder = isinstance(value, str) and value.startswith(PLACEHOLDER)
+        return read(value.removeprefix(PLACEHOLDER)) if is_placeholder else value
+
+    return map_values(rest["checkpoint"], put_back)
+
+
+def _read_rows(
+    folder: Location, token: str, chunks: list[list], like: Tensor, start: int
+) -> Tensor:
+    """As many rows as `like` has, from row `start` on. It reads no other chunks than theirs."""
+    rows = torch.empty_like(like, device="cpu")
+    for rank, offset, size, corner, shape in chunks:
+        first, count = (corner[0] - start, shape[0]) if shape else (0, 1)
+        if first + count <= 0 or first >= len(torch.atleast_1d(rows)) or not rows.numel():
+            continue
+        file = folder.child(folders.shards_name(rank, token))
+        chunk = load_file(
+            io.BytesIO(file.read(offset, size)), file, map_location="cpu", weights_only=True
+        )
+        others = (
+            slice(low, low + length) for low, length in zip(corner[1:], shape[1:], strict=True)
+        )
+        target = torch.atleast_1d(rows)[max(first, 0) : first + count, *others]
+        target.copy_(torch.atleast_1d(chunk)[max(-first, 0) :][: len(target)])
+    return rows
+
+
+def consolidate(
+    folder: str | os.PathLike[str],
+    file: str | os.PathLike[str] | None = None,
+    *,
+    weights_only: bool | None = None,
+) -> str:
+    """Joins a sharded checkpoint into one ordinary file, in one process, and returns its path.
+
+    By default the file is beside the folder, with ".consolidated" added to its name.
+    """
+    source = Location.of(folder)
+    if not is_sharded(source):
+        problem = (
+            "is one file already, so load it as it is" if source.exists() else "does not exist"
+        )
+        raise CheckpointError(f"{source.path} {problem}.")
+    target = Location.of(f"{source.path.rstrip('/')}.consolidated" if file is None else file)
+    write_now(load_sharded(source, None, weights_only), target)
+    return target.path
