@@ -33,7 +33,7 @@ VERSION = 1
 PLACEHOLDER = "\0stored apart: "
 _NO_TOKEN = "f" * 16
 _PICKLED_SHARD = b"ctorch.distributed.tensor\nDTensor\n"
-Place = tuple[str | int, ...]
+Place = tuple[str, ...]
 
 
 class ShardedCheckpoint(dict[str, Any]):
@@ -64,7 +64,7 @@ def map_values(value: Any, change: Callable[[Place, Any], Any], place: Place = (
                 value[key] = new[key]
         return value
     if type(value) in (list, tuple):
-        items = [map_values(old, change, (*place, index)) for index, old in enumerate(value)]
+        items = [map_values(old, change, (*place, str(index))) for index, old in enumerate(value)]
         return (
             value if all(a is b for a, b in zip(items, value, strict=True)) else type(value)(items)
         )
@@ -86,9 +86,8 @@ class _Tensors:
         )
         if not (isinstance(value, DTensor) or (is_plain and place[:-1] == ("state_dict",))):
             return value
-        name = ".".join(map(str, place))
-        while name in self.places:
-            name += "'"
+        while (name := ".".join(place)) in self.places:
+            place = *place[:-1], f"{place[-1]}'"
         key = self._keys.setdefault(id(value), name)
         self.by_key[key], self.places[name] = value, (place, key)
         return PLACEHOLDER + key

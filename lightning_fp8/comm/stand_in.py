@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._guards import CompileContext
 from torch.utils._pytree import tree_leaves
 
 _PROPERTIES = (
@@ -43,6 +44,9 @@ class StandIn(nn.Parameter):
 
 @torch.compiler.disable
 def _fetch_and_call(func: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    if CompileContext.try_get() is not None:  # the compiler is looking at its inputs
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
     for value in tree_leaves((args, kwargs)):
         if isinstance(value, StandIn):
             value.fetch()

@@ -186,3 +186,11 @@ def test_writes_past_32_bit_offsets():
     row = quantize(x[:1], "tensor", twin=True)[0][0].float()
     assert_equal(data[-1].float(), row)
     assert_equal(data_t[:, -1].float(), row)
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (144, 400), (384, 128)])
+def test_the_transpose_keeps_every_byte(device, shape):
+    data = torch.randint(256, shape, dtype=torch.uint8, device=device)
+    transposed = ops.transpose(data.view(E4M3), None, False)
+    assert transposed.is_contiguous()
+    assert_equal(transposed.view(torch.uint8), data.T)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_fp8 import cast_fp16, convert
-from lightning_fp8.kernels import fp16
+from lightning_fp8.kernels import fp16, ops
 
 pytest.importorskip("triton")
 
@@ -68,6 +68,17 @@ def test_fp16_kernels_build_and_are_wide_at_odd_lengths(monkeypatch, tmp_path, a
         wanted = ["LDG.E.128"] + ["STG.E.128"] * ("amax" not in kernel.name)
         assert all(any(op.startswith(prefix) for op in found) for prefix in wanted), kernel.name
         assert not [op for op in found if op.startswith(("STL", "LDL"))], kernel.name
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY_KIB)
+def test_the_transpose_builds_and_is_wide(monkeypatch, tmp_path, arch):
+    launches = compile_launches(monkeypatch, arch)
+    ops.transpose(torch.empty(14336, 4096, dtype=torch.float8_e4m3fn, device="meta"), None, False)
+    (kernel,) = launches
+    assert kernel.metadata.shared <= SHARED_MEMORY_KIB[arch] * 1024
+    if arch == 90:
+        accesses = [op for op in opcodes(kernel, tmp_path) if op.startswith(("LDG", "STG", "STL"))]
+        assert sorted(accesses) == ["LDG.E.128", "STG.E.128"]
 
 
 def test_new_token_counts_compile_nothing(monkeypatch, recipe):

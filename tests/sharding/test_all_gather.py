@@ -148,7 +148,7 @@ def count_graphs(rank):
             block.compile(backend=backend)
         return model
 
-    train_both_ways(rank, 2, make_model)
+    assert not train_both_ways(rank, 2, make_model).gathered_unchanged
     return graphs
 
 
