@@ -21,7 +21,8 @@ test: .venv/ready
 	.venv/bin/python $(PYTEST) --route=interpreted
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/recompute tests/checkpoint/test_contents.py
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/recompute tests/checkpoint/test_contents.py \
+		tests/sharding/test_all_gather.py tests/sharding/test_hooks_and_manual_steps.py
 	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn --route=interpreted
 
 lint: .venv/ready

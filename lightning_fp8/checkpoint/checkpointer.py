@@ -1,8 +1,9 @@
 """Saves states in the background, in the order of the calls."""
 
+import contextlib
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch import Tensor, UntypedStorage
 from lightning_fp8.checkpoint import files, peers, writer
 from lightning_fp8.checkpoint.arena import check_room
 from lightning_fp8.checkpoint.files import CheckpointError, Location
-from lightning_fp8.checkpoint.folders import Part
-from lightning_fp8.checkpoint.jobs import JobQueue, failure_message
+from lightning_fp8.checkpoint.folders import Part, report_failure
+from lightning_fp8.checkpoint.jobs import Job, JobQueue, failure_message
 from lightning_fp8.checkpoint.pickling import host_bytes, split
 from lightning_fp8.checkpoint.sharded import Shards
 from lightning_fp8.checkpoint.staging import Stage, with_spare_room
@@ -59,8 +60,8 @@ class Checkpointer:
         if exiting or not location.suits_writer or self._staging.locked():
             self.save_now(state, location)
             return
-        with self._staging:
-            sources, part = _sources_and_part(state)
+        sources, part = _sources_and_part(state)
+        with self._staging, _telling_rank_zero(location, part):
             late = {t.untyped_storage(): t for t in overlapped}
             staged = None
             if unchanged or self._is_writing():
@@ -69,7 +70,10 @@ class Checkpointer:
                 self._queue.drain()
                 staged = self._stage.stage_alone(sources, late)
             job = self._queue.submit(location, staged, part)
-        peers.announce_write(lambda: job.answer(block=True))
+        if part is None or part.rank == 0:  # whose job ends after those of all other ranks
+            peers.announce_write(lambda: job.answer(block=True))
+        else:
+            threading.Thread(target=_watch, args=(job, part), daemon=False).start()
         self.check()
 
     def _is_writing(self) -> bool:
@@ -110,6 +114,21 @@ class Checkpointer:
     def close(self) -> None:
         """Waits, then gives back the memory and the writer. A later save gets new ones."""
         _close(self._queue, self._stage)
+
+
+@contextlib.contextmanager
+def _telling_rank_zero(location: Location, part: Part | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if part is not None and part.rank:
+            report_failure(location, part, files.describe(error))
+        raise
+
+
+def _watch(job: Job, part: Part) -> None:
+    if job.answer(block=True) == b"":
+        report_failure(job.location, part, "its writer process died")
 
 
 def write_now(state: Any, location: Location) -> None:

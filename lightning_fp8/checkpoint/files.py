@@ -20,6 +20,7 @@ _TEMPORARY = re.compile(r"\.lightning_fp8-(?P<host>\w+)-(?P<pid>\d+)-\w+\.partia
 STALE_SECONDS = 3600
 # A folder is a whole checkpoint for as long as it has this file.
 METADATA = ".metadata"
+DATA_FILE = re.compile(r"__\d+_[0-9a-f]{16}\.distcp|rest_[0-9a-f]{16}\.pt")
 
 
 class CheckpointError(OSError):
@@ -56,6 +57,9 @@ class Location(NamedTuple):
 
     def exists(self) -> bool:
         return os.path.exists(self.path) if self.fs is None else self.fs.exists(self.path)
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path) if self.fs is None else self.fs.isfile(self.path)
 
     def child(self, name: str) -> "Location":
         return Location(f"{self.path.rstrip('/')}/{name}", self.fs)
@@ -103,7 +107,13 @@ def remove(location: Location) -> None:
 @contextlib.contextmanager
 def making_way(path: Path, for_folder: bool) -> Iterator[None]:
     """A file and a folder cannot replace each other, so the old one waits under a visible name."""
-    is_folder = not path.is_symlink() and (path / METADATA).exists()
+    is_folder = (
+        not path.is_symlink()
+        and (path / METADATA).is_file()
+        and all(
+            entry.name == METADATA or DATA_FILE.fullmatch(entry.name) for entry in path.iterdir()
+        )
+    )
     if not ((path.is_file() or path.is_symlink()) if for_folder else is_folder):
         yield
         return
@@ -130,7 +140,9 @@ def remove_stale_files(folder: Path) -> None:
             with contextlib.suppress(OSError):
                 entries = [path, *path.glob("*")]
                 idle = time.time() - max(entry.lstat().st_mtime for entry in entries)
-                if owner_has_died(path.name) or idle > STALE_SECONDS:
+                # The writers of a folder outlive the trainer that named it.
+                is_orphan = owner_has_died(path.name) and (idle > 60 or not path.is_dir())
+                if is_orphan or idle > STALE_SECONDS:
                     remove(Location(str(path)))
 
 

@@ -18,7 +18,6 @@ from lightning_fp8.checkpoint.files import METADATA, CheckpointError, Location
 
 HEARTBEAT_SECONDS = 5.0
 _DONE, _FAILED = "done", "failed: "
-_DATA_FILE = re.compile(r"__\d+_\w+\.distcp|rest_\w+\.pt")
 
 
 def shards_name(rank: int, token: str) -> str:
@@ -41,10 +40,7 @@ class Part(NamedTuple):
 def write_part(location: Location, part: Part, buffers: Iterator[memoryview]) -> None:
     """`buffers` has each tensor's pickle and storage. Rank 0's goes on with the metadata, and then
     the pickle and the storages of everything else."""
-    # Without a rename for folders, the metadata alone marks a checkpoint as whole.
-    staging = (
-        location if location.fs else Location(str(Path(location.path).with_name(part.staging_name)))
-    )
+    staging = _staging(location, part)
     if part.rank:
         with _reporting(_status(staging, part, part.rank)):
             _write_shards(staging, part, buffers)
@@ -56,11 +52,30 @@ def write_part(location: Location, part: Part, buffers: Iterator[memoryview]) ->
             write_archive(file, next(buffers), buffers)
         for rank in range(1, part.ranks):
             _await_rank(staging, part, rank)
+        _check_name_is_ours(location)
     except BaseException:
         with contextlib.suppress(Exception):
             _discard(staging, part)
         raise
     _publish(staging, location, part, metadata)
+
+
+def report_failure(location: Location, part: Part, cause: str) -> None:
+    """For a part that no writer will report on, so that rank 0 does not wait for it."""
+    with contextlib.suppress(Exception):
+        _write(_status(_staging(location, part), part, part.rank), (_FAILED + cause).encode())
+
+
+def _staging(location: Location, part: Part) -> Location:
+    if location.fs is not None:  # with no rename, the metadata alone marks a checkpoint as whole
+        return location
+    return Location(str(Path(location.path).with_name(part.staging_name)))
+
+
+def _check_name_is_ours(location: Location) -> None:
+    is_folder = location.fs is None and Path(location.path).is_dir()
+    if is_folder and location.names() and token_of(location) is None:
+        raise CheckpointError("that folder holds other files than ours. Choose another name.")
 
 
 def _write_shards(staging: Location, part: Part, buffers: Iterator[memoryview]) -> None:
@@ -154,9 +169,9 @@ def _publish(staging: Location, location: Location, part: Part, metadata: memory
             (source / name).rename(target / name)
         files.sync_folder(target)
         files.remove(staging)
-    replaced = token_of(location) if location.child(METADATA).exists() else None
+    replaced = token_of(location)
     _write(location.child(METADATA), metadata)
-    for name in filter(_DATA_FILE.fullmatch, set(location.names()) - ours):
+    for name in filter(files.DATA_FILE.fullmatch, set(location.names()) - ours):
         # In a remote folder, other ranks may have started on the next save.
         if location.fs is None or (replaced and replaced in name):
             files.remove(location.child(name))
@@ -164,5 +179,8 @@ def _publish(staging: Location, location: Location, part: Part, metadata: memory
 
 def token_of(folder: Location) -> str | None:
     """Found without unpickling the metadata, which could run code."""
-    found = re.search(rb"rest_([0-9a-f]+)\.pt", folder.child(METADATA).read())
+    try:
+        found = re.search(rb"rest_([0-9a-f]{16})\.pt", folder.child(METADATA).read())
+    except (FileNotFoundError, IsADirectoryError):
+        return None
     return found[1].decode() if found else None

@@ -4,13 +4,15 @@ That format stores each piece of a tensor as a `torch.save` archive, at an offse
 Giving each archive a fixed size lets rank 0 describe them all before any is written.
 """
 
+import contextlib
 import copy
 import functools
 import hashlib
 import json
+import math
 import pickle
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,20 +26,42 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from lightning_fp8.checkpoint import files, folders
 from lightning_fp8.checkpoint.archive import fixed_size
-from lightning_fp8.checkpoint.files import Location
+from lightning_fp8.checkpoint.files import CheckpointError, Location
 from lightning_fp8.checkpoint.pickling import host_bytes, split, storage_of_bytes
 from lightning_fp8.comm import ranks
 
 VERSION = 1
 # In the rest of the checkpoint, this and a tensor's key take its place.
 PLACEHOLDER = "\0stored apart: "
+_MARK = "lightning_fp8 sharded"
 _NO_TOKEN = "f" * 16
 _PICKLED_SHARD = b"ctorch.distributed.tensor\nDTensor\n"
 Place = tuple[str, ...]
 
 
-class ShardedCheckpoint(dict[str, Any]):
-    """A checkpoint that holds `DTensor`s. Every rank must save it, to the same path."""
+def as_sharded(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Every rank must save the result, to the same path. The mark survives a copy of the dict."""
+    return {**checkpoint, _MARK: True}
+
+
+def holds_shards(state: Any) -> bool:
+    if not isinstance(state, dict):
+        return False
+    is_trainers = "pytorch-lightning_version" in state
+    weights = state.get("state_dict", {}).values() if is_trainers else ()
+    return _MARK in state or DTensor in map(type, weights)
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """If the block raises on one rank it raises on all, so that all can go on to another save."""
+    try:
+        yield
+    except Exception as error:
+        ranks.from_every_rank(str(error))
+        raise
+    for failure in filter(None, ranks.from_every_rank(None)):
+        raise CheckpointError(failure)
 
 
 class Shards(NamedTuple):
@@ -93,23 +117,26 @@ class _Tensors:
         return PLACEHOLDER + key
 
 
-def lay_out(checkpoint: ShardedCheckpoint, location: Location) -> Shards:
+def lay_out(checkpoint: dict[str, Any], location: Location) -> Shards:
     """All ranks must call it."""
     tensors, rank = _Tensors(), dist.get_rank()
-    rest = map_values(dict(checkpoint), tensors.take)
+    rest = map_values({k: v for k, v in checkpoint.items() if k != _MARK}, tensors.take)
     sources: list[UntypedStorage] = []
     pieces = []
-    for index, (key, tensor) in enumerate(sorted(tensors.by_key.items())):
-        if (own := _own_piece(tensor, index)) is not None:
+    # The shards come first, since only for those are the ranks sure to count alike.
+    sharded = sorted(key for key, tensor in tensors.by_key.items() if isinstance(tensor, DTensor))
+    for index, key in enumerate([*sharded, *sorted(tensors.by_key.keys() - sharded)]):
+        if (own := _own_piece(tensors.by_key[key], index)) is not None:
             storage, pickled = split(own[0])
             sources += pickled, storage
             size = fixed_size(pickled.nbytes() + storage.nbytes())
             pieces.append(_Piece(key, own[1], tuple(own[0].shape), size))
     forms = {key: (tuple(t.shape), str(t.dtype), _is_split(t)) for key, t in tensors.by_key.items()}
-    sharded = sorted(key for key, tensor in tensors.by_key.items() if isinstance(tensor, DTensor))
     own_layout = _digest((pieces, forms, tensors.places))
     names = files.temporary_name(), secrets.token_hex(len(_NO_TOKEN) // 2), list(_descriptions)
-    by_rank = ranks.from_every_rank((_digest(sharded), own_layout, None if rank else names))
+    by_rank = ranks.from_every_rank(
+        (_digest([(key, forms[key]) for key in sharded]), own_layout, None if rank else names)
+    )
     keys, layouts, ((staging_name, token, described), *_) = zip(*by_rank, strict=True)
     if len(set(keys)) > 1:
         raise RuntimeError(
@@ -183,6 +210,9 @@ def _describe(
         for piece in pieces:
             chunks[piece.key].append((rank, offset, piece.size, piece.corner, piece.shape))
             offset += piece.size
+    for key, tensor in tensors.by_key.items():
+        if sum(math.prod(shape) for *_, shape in chunks[key]) != tensor.numel():
+            raise CheckpointError(f"The ranks' shards of {key} do not make up the whole tensor.")
     described: dict[str, Any] = {}
     stored, file_names = {}, [folders.shards_name(r, _NO_TOKEN) for r in range(len(all_pieces))]
     for name, (_, key) in tensors.places.items():

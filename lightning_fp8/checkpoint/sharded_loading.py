@@ -1,9 +1,12 @@
 """Reads a sharded checkpoint, whole or as this rank's shards, and verifies its checksums."""
 
+import contextlib
 import functools
 import io
 import json
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,28 +16,52 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_fp8.checkpoint import folders
 from lightning_fp8.checkpoint.checkpointer import write_now
-from lightning_fp8.checkpoint.files import METADATA, CheckpointError, Location
+from lightning_fp8.checkpoint.files import METADATA, CheckpointError, Location, describe
 from lightning_fp8.checkpoint.loading import load_file, load_verified
 from lightning_fp8.checkpoint.sharded import PLACEHOLDER, VERSION, map_values
 from lightning_fp8.kernels.layout import ceil_div
 from lightning_fp8.nn.history import check_version
 
+_mesh: ContextVar[DeviceMesh | None] = ContextVar("mesh", default=None)
 
-def is_sharded(location: Location) -> bool:
-    return (
-        os.path.isdir(location.path) if location.fs is None else location.child(METADATA).exists()
+
+@contextlib.contextmanager
+def loading_onto(mesh: DeviceMesh) -> Iterator[None]:
+    """In here, tensors that were saved as shards load as this rank's shards, and not whole."""
+    token = _mesh.set(mesh)
+    try:
+        yield
+    finally:
+        _mesh.reset(token)
+
+
+def is_folder(location: Location) -> bool:
+    if location.fs is None:
+        return os.path.isdir(location.path)
+    location.fs.invalidate_cache()
+    return (location.is_object_store and location.fs.isdir(location.path)) or location.child(
+        METADATA
+    ).exists()
+
+
+def load_sharded(folder: Location, weights_only: bool | None) -> Any:
+    """All tensors are on the CPU."""
+    while token := folders.token_of(folder):
+        try:
+            return _load(folder, token, _mesh.get(), weights_only)
+        except FileNotFoundError as error:
+            if folders.token_of(folder) == token:  # or else a run has just saved over it
+                raise CheckpointError(
+                    f"Checkpoint {folder.path} is damaged or incomplete ({describe(error)}). Load "
+                    "another copy or an earlier checkpoint."
+                ) from error
+    raise CheckpointError(
+        f'{folder.path} is not a whole checkpoint from "fp8_fsdp": its {METADATA} file is missing, '
+        "damaged or another program's. Check the path, and that hidden files were copied with it."
     )
 
 
-def load_sharded(folder: Location, mesh: DeviceMesh | None, weights_only: bool | None) -> Any:
-    """All tensors are on the CPU. With `mesh`, those that were sharded are so again, over it."""
-    token = folders.token_of(folder) if folder.child(METADATA).exists() else None
-    if token is None:
-        raise CheckpointError(
-            f'{folder.path} is a folder, but not a whole checkpoint from "fp8_fsdp": its '
-            f"{METADATA} file is missing, damaged or another program's. Check the path, and that "
-            "hidden files were copied with it."
-        )
+def _load(folder: Location, token: str, mesh: DeviceMesh | None, weights_only: bool | None) -> Any:
     rest_file = folder.child(folders.rest_name(token))
     rest = load_verified(rest_file, map_location="cpu", weights_only=weights_only)
     check_version(rest["version"], VERSION)
@@ -95,11 +122,8 @@ def consolidate(
     By default the file is beside the folder, with ".consolidated" added to its name.
     """
     source = Location.of(folder)
-    if not is_sharded(source):
-        problem = (
-            "is one file already, so load it as it is" if source.exists() else "does not exist"
-        )
-        raise CheckpointError(f"{source.path} {problem}.")
+    if source.is_file():
+        raise CheckpointError(f"{source.path} is one file already, so load it as it is.")
     target = Location.of(f"{source.path.rstrip('/')}.consolidated" if file is None else file)
-    write_now(load_sharded(source, None, weights_only), target)
+    write_now(load_sharded(source, weights_only), target)
     return target.path

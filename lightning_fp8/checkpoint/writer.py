@@ -17,10 +17,11 @@ from typing import NamedTuple, TypeVar
 
 from lightning_fp8.checkpoint import files
 from lightning_fp8.checkpoint.archive import write_archive
-from lightning_fp8.checkpoint.folders import Part, write_part
+from lightning_fp8.checkpoint.folders import Part, report_failure, write_part
 
 GO, DONE = b"go", b"done"
 MAX_ANSWER = 4096
+_UNFINISHED = "the copy to shared memory did not finish"
 T = TypeVar("T")
 Span = tuple[int, int]  # an offset in the arena, and a size
 
@@ -50,7 +51,9 @@ def serve(requests: socket.socket, trainer_pid: int) -> None:
             request, answer = pickle.load(text), DONE
             try:
                 if not (_has_news(job, trainer_pid) and job.recv(len(GO)) == GO):
-                    raise RuntimeError("the copy to shared memory did not finish")
+                    if request.part is not None and request.part.rank:
+                        report_failure(_locate(request), request.part, _UNFINISHED)
+                    raise RuntimeError(_UNFINISHED)
                 if request.spans is not None:
                     _save(_locate(request), request.spans, request.part, descriptors[2])
                 elif request.generation != failed_generation:

@@ -25,7 +25,7 @@ def _obstacle(layer: Fp8Layer, param: Param) -> str | None:
         return f"recipe: its {kept} product needs the weight in high precision"
     if scaling not in ("tensor", "128x128"):
         return f"recipe: {scaling!r} scales give forward and backward different fp8 values"
-    if param.is_tied:
+    if len(param.owners) > 1:
         return "tied weight"
     rows = len(param.padded_shard)
     if scaling == "128x128" and param.group.size() > 1 and rows % BLOCK:
@@ -98,7 +98,7 @@ class _Weight:
 
     @torch.no_grad()
     def _fetch(self) -> None:
-        if not self._unit.is_gathered:
+        if not self._unit.shows_copies:
             raise RuntimeError(
                 f"A reference to the weight of {self.name} was kept from an earlier forward, and "
                 "its values have gone. Keep a clone, or look the weight up where it is used."

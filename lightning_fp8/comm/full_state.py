@@ -15,12 +15,15 @@ from lightning_fp8.comm.ranks import disagreement
 
 def model_state(model: nn.Module, gathered: bool) -> dict[str, Any]:
     """`state_dict()`. If `gathered`, rank 0 gets whole CPU tensors and the others empty ones."""
-    state = model.state_dict(keep_vars=True)
-    whole: dict[int, Any] = {}  # by identity, so that tied weights are stored once
+    state = model.state_dict()
+    seen: dict[tuple, Any] = {}  # so that tied weights are stored once
     for name, value in state.items():
-        if id(value) not in whole:
-            whole[id(value)] = value, _gather(value) if gathered else _detach(value)
-        state[name] = whole[id(value)][1]
+        if isinstance(value, DTensor):
+            local = value.to_local()
+            key = local.untyped_storage(), local.storage_offset(), value.shape, value.stride()
+            if key not in seen:
+                seen[key] = _gather(value) if gathered else value
+            state[name] = seen[key]
     return state
 
 
@@ -72,14 +75,14 @@ def shard_optimizer_state(state: dict[str, Any], optimizer: Optimizer) -> dict[s
 
 def _gather(value: Any) -> Any:
     if isinstance(value, DTensor):
-        whole = value.full_tensor().detach()
+        whole = _whole(value).detach()
         # A copy, since the gathered tensor can be a view of a padded one, or the live shard.
         return (whole if dist.get_rank() == 0 else whole.new_empty(0)).to("cpu", copy=True)
-    return _detach(value)
-
-
-def _detach(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
+
+
+def _whole(value: DTensor) -> Tensor:
+    return cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
 
 
 def _shard_like(value: Any, target: Any) -> Any:
@@ -90,7 +93,7 @@ def _shard_like(value: Any, target: Any) -> Any:
             and value.placements == target.placements
         ):
             return value
-        value = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
+        value = _whole(value)
     if not (isinstance(target, DTensor) and isinstance(value, Tensor) and value.ndim):
         return value
     mesh = target.device_mesh

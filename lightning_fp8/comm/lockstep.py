@@ -30,6 +30,8 @@ class Lockstep:
 
     def restart(self) -> None:
         self._path.clear()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def start_backward(self) -> None:
         self._used = {id(param) for param in self._params() if param.grad is not None}
@@ -42,8 +44,6 @@ class Lockstep:
 
     def finish_backward(self) -> None:
         """A parameter that no rank used keeps no gradient, so the optimizer leaves it alone."""
-        for hook in self._hooks:
-            hook.remove()
         params = self._params()
         used = self.compare_paths([id(param) in self._used for param in params])
         for param, used_anywhere in zip(params, used, strict=True):

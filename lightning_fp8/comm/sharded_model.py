@@ -16,6 +16,18 @@ from lightning_fp8.comm.sharding_options import Options
 from lightning_fp8.comm.units import Unit, in_backward
 from lightning_fp8.nn.report import Report
 
+# For torch's errors, which do not say what to do.
+_ADVICE = {
+    "mixed torch.Tensor and DTensor": (
+        "A sharded parameter was used outside the call of its block. Call the block itself, use "
+        "param.full_tensor(), or name other modules in Fp8FSDPStrategy(blocks=)."
+    ),
+    "storage of size 0": (
+        "Backward reached a block before the block's output, as a loss that it keeps in an "
+        "attribute can. Return that from its forward, or pass reshard_after_forward=False."
+    ),
+}
+
 
 class ShardedModel:
     """`root` holds the parameters outside the blocks. It is open while model code may run.
@@ -37,7 +49,11 @@ class ShardedModel:
         if torch.distributed.get_world_size() > 1:
             scalars = [param for param in model.parameters() if param.ndim == 0]
             self.lockstep = Lockstep(self.units, scalars, device)
+        for unit in self.units:
+            unit.before_reduction(unit.run_gradient_hooks)
         self.manual = ManualSteps(self)
+        # Any that the user sharded too.
+        self._sharding_modules = [m for m in root.module.modules() if isinstance(m, FSDPModule)]
         self.is_open = False
         self._gathered_depth = 0
         self._called_directly: nn.Module | None = None
@@ -54,78 +70,61 @@ class ShardedModel:
 
     def prepare(self, options: Options, report: Report) -> None:
         """Call this before each run, once the model is converted and on its device."""
-        self._options, self._report = options, report
-        self._storages = [
-            (n, p, p.untyped_storage()) for n, p in self.model.named_parameters() if p.ndim
-        ]
-        self._gathered_depth = 0
-        self._shard_as_usual()
+        self._refusal = None if options.fp8_all_gather else "fp8_all_gather=False"
+        self._report, self._gathered_depth = report, 0
+        self.root.follow_moves()
+        for block in self.blocks:
+            block.module.set_reshard_after_forward(options.reshard_after_forward, recurse=False)
         for reduce_scatter in self._reduce_scatters:
             reduce_scatter.configure(options.fp16_gradients, options.scale)
+        self._shard_as_usual()
+        params = self.model.named_parameters()
+        self._storages = [(name, p, p.untyped_storage()) for name, p in params if p.ndim]
 
     def _shard_as_usual(self) -> None:
+        self._abandon_step()
+        self.all_gather.start(self.model, self._report, self._refusal)
+
+    def _abandon_step(self) -> None:
+        self.is_open, self._called_directly = False, None
+        for unit in self.units:
+            unit.abandon_step()
+            unit.is_pinned = self._gathered_depth > 0
         self.reshard()
-        for block in self.blocks:
-            block.module.set_reshard_after_forward(
-                self._options.reshard_after_forward, recurse=False
-            )
-        refusal = None if self._options.fp8_all_gather else "fp8_all_gather=False"
-        self.all_gather.start(self.model, self._report, refusal)
         if self.lockstep is not None:
             self.lockstep.restart()
 
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._abandon_step()
+            for symptom, advice in _ADVICE.items():
+                if symptom in str(error):
+                    error.add_note(advice)
+            raise
+
     def open(self) -> None:
         self.root.enter()
-        # A gradient that the step takes by itself must not take the root's parameters away.
-        self.root.module.set_reshard_after_backward(False, recurse=False)
-        self.is_open = True
+        self.is_open = self.root.is_pinned = True
 
-    def close(self, output: Any, reshard_after_backward: bool = True) -> None:
+    def close(self, output: Any) -> None:
         """A backward from `output` will find the parameters gathered."""
-        self.is_open = False
-        self.root.module.set_reshard_after_backward(reshard_after_backward, recurse=False)
-        for block in self.blocks:
-            block.keep_writes()
+        self.is_open, self.root.is_pinned = False, self._gathered_depth > 0
         self.root.leave(output)
 
     def reshard(self) -> None:
         """Only backward drops gathered weights by itself, and a kept one would go stale."""
         self.all_gather.forget_scales()
-        if not self._gathered_depth:
-            for module in self.root.module.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()
-
-    def run_step(self, step: Callable[[], Any]) -> Any:
-        """Follow this with a backward, or with `finish_without_backward`."""
-        self.all_gather.start_step()
-        self.open()
-        try:
-            output = step()
-        except BaseException:
-            self.close(None)
-            self.reshard()
-            raise
-        self.close(output)
-        self.check_shards()
-        return output
+        for module in self._sharding_modules:
+            module.reshard()
 
     @contextlib.contextmanager
-    def backward_from(self, loss: torch.Tensor) -> Iterator[None]:
-        is_manual = self.is_open
-        if is_manual:
-            self.manual.close(loss)
-        if self.lockstep is not None:
-            self.lockstep.start_backward()
-        yield
-        if self.lockstep is not None:
-            self.lockstep.finish_backward()
-        if is_manual:
-            self.manual.open()
-        else:
-            self.reshard()
-
-    def check_shards(self) -> None:
+    def stepping(self) -> Iterator[None]:
+        self.all_gather.start_step()
+        with self._recovering():
+            yield
         for name, shard, storage in self._storages:
             if shard.untyped_storage() is not storage:
                 raise RuntimeError(
@@ -133,24 +132,62 @@ class ShardedModel:
                     "sharded tensor. Write `param.data.copy_(value)` instead."
                 )
 
+    def run_step(self, step: Callable[[], Any]) -> Any:
+        """Follow this with a backward, or with `finish_without_backward`."""
+        with self.stepping():
+            self.open()
+            output = step()
+            self.close(output)
+        return output
+
+    @contextlib.contextmanager
+    def backward_from(self, loss: torch.Tensor) -> Iterator[None]:
+        with self._recovering():
+            if self.manual.is_running:
+                self.manual.open()  # the loss may be older than the last backward
+                self.manual.close(loss)
+            self.root.gather_after_current_work()
+            if self.lockstep is not None:
+                self.lockstep.start_backward()
+            yield
+            if self.lockstep is not None:
+                self.lockstep.finish_backward()
+        if self.manual.is_running:
+            self.manual.wait()
+        else:
+            self.reshard()
+
     def finish_without_backward(self) -> None:
         self.reshard()
         if self.lockstep is not None and not self._gathered_depth:
             self.lockstep.compare_paths([])
 
     @contextlib.contextmanager
+    def showing_shards(self) -> Iterator[None]:
+        """For saving at any time, also in the middle of a step."""
+        units = [unit for unit in self.units if unit.is_pinned and unit.shows_copies]
+        for unit in units:
+            unit.keep_writes()
+            unit.show(copies=False)
+        try:
+            yield
+        finally:
+            for unit in units:
+                unit.show(copies=True)
+
+    @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
         """In here all weights are whole and unchanged, so running the model needs no other rank."""
         if not self._gathered_depth:
-            if self.is_open:
+            if self.is_open or self.manual.is_running:
                 raise RuntimeError("gathered() is for hooks. Inside a step, just call the model.")
             self.reshard()
             self.all_gather.stop()
-            self.open()
+            self.open()  # which sets FSDP2 up, if nothing has run yet
             self.close(None)
-            for block in self.blocks:
-                block.module.set_reshard_after_forward(False, recurse=False)
-                block.module.unshard()
+            for unit in self.units:
+                unit.module.unshard()
+                unit.is_pinned = True
         self._gathered_depth += 1
         try:
             yield
@@ -172,8 +209,12 @@ class ShardedModel:
 
     @torch.compiler.disable
     def _open_for(self, module: nn.Module) -> None:
-        if not in_backward():
-            self.all_gather.forget_scales()
+        if in_backward():
+            return
+        if self.manual.is_running:
+            self.manual.open()
+        else:
+            self.reshard()
             self.open()
             self._called_directly = module
 

@@ -1,7 +1,8 @@
 """Shards a model with FSDP2, block by block."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from lightning_fp8.comm import stand_in
 from lightning_fp8.comm.meta_init import MetaInitialiser
 from lightning_fp8.comm.sharded_model import ShardedModel
 from lightning_fp8.comm.sharding_options import Options
@@ -46,10 +48,15 @@ def shard(
         "shard_size": mesh.shape[-1],
         "cpu_offload": options.cpu_offload,
     }
-    if _ATTRIBUTE in vars(model):
+    if is_sharded(model):
         sharded, earlier = vars(model)[_ATTRIBUTE]
         _check_unchanged(model, earlier, layout)
         return sharded
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ValueError(
+                f"Parameter {name!r} is lazy. Run the model once before it is sharded."
+            )
     blocks, initialiser = _choose_blocks(model, options), MetaInitialiser(model, to_be_loaded)
     offload = CPUOffloadPolicy(device.type != "cpu") if options.cpu_offload else OffloadPolicy()
 
@@ -58,16 +65,52 @@ def shard(
         initialiser.fill(module, device)
         _copy_from_rank_zero(module, device)
         scalars = {param for param in module.parameters() if param.ndim == 0}
+        originals = {
+            n: p for n, p in module.named_parameters() if p.ndim and not isinstance(p, DTensor)
+        }
         fully_shard(
             module, mesh=mesh, reshard_after_forward=False, offload_policy=offload,
             ignored_params=scalars,
         )  # fmt: skip
-        return Unit(module)
+        for name, original in originals.items():
+            _succeed(original, module.get_parameter(name))
+        return Unit(module, is_root=isinstance(module, _Root))
 
     stacks = [[shard_one(block) for _, block in stack] for stack in stacks_of(blocks)]
     sharded = ShardedModel(model, shard_one(_Root(model)), stacks, device)
     vars(model)[_ATTRIBUTE] = sharded, layout
     return sharded
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return _ATTRIBUTE in vars(model)
+
+
+@contextlib.contextmanager
+def keeping_attributes(model: nn.Module) -> Iterator[None]:
+    """Such as `_no_weight_decay`. Sharding a parameter drops them, and so does moving a shard."""
+    kept = {name: dict(vars(param)) for name, param in model.named_parameters()}
+    yield
+    for name, param in model.named_parameters():
+        vars(param).update(kept.get(name, {}))
+
+
+def _succeed(original: nn.Parameter, shard: nn.Parameter) -> None:
+    """The shard gets the hooks of the original, whose values must not be used any more."""
+    if shard.requires_grad:
+        for hook in (original._backward_hooks or {}).values():
+            shard.register_hook(hook)
+        for hook in (original._post_accumulate_grad_hooks or {}).values():
+            shard.register_post_accumulate_grad_hook(hook)
+    if type(original) is nn.Parameter:
+        stand_in.hollow(original, shard, _refuse_original)
+
+
+def _refuse_original() -> None:
+    raise RuntimeError(
+        "This parameter was replaced when the model was sharded, so it is no longer trained. Take "
+        "parameters from the module where they are used, and do not keep them from __init__."
+    )
 
 
 def _check_unchanged(model: nn.Module, earlier: dict[str, Any], layout: dict[str, Any]) -> None:

@@ -160,6 +160,7 @@ class Fp8LinearFunction(torch.autograd.Function):
 
         grad_x = grad_weight = grad_bias = None
         if fp8_x:
+            _check_present(weight if ctx.ready is None else ctx.ready.data)
             # Without `after=grad` the compiler moves this work into forward and saves its result.
             if ctx.ready is not None:
                 w_t, w_scale_t = ctx.ready.layout(True, grad, plan.emulate)
@@ -186,6 +187,12 @@ class Fp8LinearFunction(torch.autograd.Function):
         if needs_bias:
             grad_bias = grad.sum(0, dtype=torch.float32).to(bias_dtype)
         return grad_x, grad_weight, grad_bias, None, None, None, None, None, None
+
+
+def _check_present(weight: Tensor) -> None:
+    """A kernel would read from a null pointer."""
+    if not torch.compiler.is_compiling() and not weight.untyped_storage().nbytes():
+        raise RuntimeError("An fp8 layer's weight has a storage of size 0: sharding has freed it.")
 
 
 def _forward(

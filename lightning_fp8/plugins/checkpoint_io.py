@@ -1,5 +1,6 @@
 """The Lightning plugin for asynchronous checkpoints."""
 
+import contextlib
 import os
 import weakref
 from importlib.metadata import entry_points
@@ -8,14 +9,13 @@ from typing import Any
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
-from torch.distributed.device_mesh import DeviceMesh
 from typing_extensions import override
 
 from lightning_fp8.checkpoint.checkpointer import Checkpointer
 from lightning_fp8.checkpoint.files import Location
 from lightning_fp8.checkpoint.loading import load_verified
-from lightning_fp8.checkpoint.sharded import ShardedCheckpoint, lay_out
-from lightning_fp8.checkpoint.sharded_loading import is_sharded, load_sharded
+from lightning_fp8.checkpoint.sharded import failing_together, holds_shards, lay_out
+from lightning_fp8.checkpoint.sharded_loading import is_folder, load_sharded
 from lightning_fp8.plugins.training_saves import TrainingSaves
 
 live_plugins: "weakref.WeakSet[SharedMemoryCheckpointIO]" = weakref.WeakSet()
@@ -52,19 +52,20 @@ class SharedMemoryCheckpointIO(CheckpointIO):
     ) -> None:
         """`storage_options` go to the fsspec file system of a URL."""
         checkpointer, location = self.checkpointer, Location.of(path, **(storage_options or {}))
-        state = (
-            lay_out(checkpoint, location)
-            if isinstance(checkpoint, ShardedCheckpoint)
-            else checkpoint
-        )
+        is_sharded = holds_shards(checkpoint)
+
+        def state() -> Any:
+            return lay_out(checkpoint, location) if is_sharded else checkpoint
+
         if self.training is not None:
-            self.training.save(state, location)
+            self.training.save(state(), location)
         elif isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint:
             # A Trainer's save outside its loop has no work to overlap, and is often read at once.
             _warn_unless_installed()
-            checkpointer.save_now(state, location)
+            with failing_together() if is_sharded else contextlib.nullcontext():
+                checkpointer.save_now(state(), location)
         else:
-            checkpointer.save(state, location)
+            checkpointer.save(state(), location)
 
     @override
     def load_checkpoint(
@@ -72,12 +73,11 @@ class SharedMemoryCheckpointIO(CheckpointIO):
         path: _PATH,
         map_location: Any | None = "cpu",
         weights_only: bool | None = None,
-        mesh: DeviceMesh | None = None,
     ) -> dict[str, Any]:
-        """A folder loads onto the CPU: as this rank's shards of `mesh`, or else whole."""
+        """A folder always loads onto the CPU."""
         self.wait()
-        if is_sharded(location := Location.of(path)):
-            return load_sharded(location, mesh, weights_only)
+        if is_folder(location := Location.of(path)):
+            return load_sharded(location, weights_only)
         return load_verified(location, map_location=map_location, weights_only=weights_only)
 
     @override

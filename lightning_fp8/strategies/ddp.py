@@ -1,5 +1,6 @@
 """The "ddp_fp16" strategy: DDP that sends its gradients as fp16."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
@@ -26,6 +27,12 @@ class Fp16DDPStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         super().configure_ddp()
         assert isinstance(self.model, DistributedDataParallel)
+        if not self.scale and getattr(self.precision_plugin, "scaler", None) is not None:
+            warnings.warn(
+                "With scale=False, gradients that the loss scaler has enlarged saturate at 65,504, "
+                "and the scaler does not see that. Leave out scale=False.",
+                stacklevel=1,
+            )
         register_fp16_hook(self.model, self.scale)
 
 

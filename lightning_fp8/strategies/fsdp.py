@@ -6,7 +6,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.types import _PATH
@@ -22,12 +21,13 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_fp8.checkpoint.sharded import ShardedCheckpoint
+from lightning_fp8.checkpoint.sharded import as_sharded
+from lightning_fp8.checkpoint.sharded_loading import loading_onto
 from lightning_fp8.comm import full_state
 from lightning_fp8.comm.meta_init import has_meta_tensors
 from lightning_fp8.comm.ranks import disagreement
 from lightning_fp8.comm.sharded_model import ShardedModel
-from lightning_fp8.comm.sharding import move_all_but_shards, shard
+from lightning_fp8.comm.sharding import keeping_attributes, move_all_but_shards, shard
 from lightning_fp8.comm.sharding_options import Options
 from lightning_fp8.nn.patterns import Patterns, parse_patterns
 from lightning_fp8.plugins.checkpoint_io import SharedMemoryCheckpointIO
@@ -172,6 +172,8 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
         if fitting:
             callbacks = trainer.callbacks  # type: ignore[attr-defined]
             refusals.check_trainable(self._module, callbacks, self.options.cpu_offload)
+        if self.save_distributed_checkpoint:
+            refusals.check_loggers(trainer.loggers)
         self.accelerator.setup(trainer)
         self._shard()
         # DTensor has no full support for inference mode.
@@ -185,14 +187,15 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
     def _shard(self, to_be_loaded: Collection[str] = ()) -> None:
         module, plugin = self._module, self.precision_plugin
         assert isinstance(plugin, Fp8Precision)
+        refusals.check_precision(module, plugin.precision)
         if self._layer_sync is not None:
             self._layer_sync.apply(module)
-        plugin.convert_module(module)
+        with keeping_attributes(module):
+            plugin.convert_module(module)
+            device = self.root_device
+            self._sharded_model = shard(module, self._mesh, device, self.options, to_be_loaded)
+            self.model_to_device()
         assert plugin.report is not None
-        self._sharded_model = shard(
-            module, self._mesh, self.root_device, self.options, to_be_loaded
-        )
-        self.model_to_device()
         self._sharded.prepare(self.options, plugin.report)
         if (summary := plugin.report.all_gather_summary()) != self._announced:
             rank_zero_info(summary)
@@ -250,6 +253,11 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
 
     @override
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("inputs") is not None:
+            raise ValueError(
+                "backward(inputs=) cannot name sharded parameters, since their gathered copies get "
+                "the gradients. Freeze the others in its place, as self.toggle_optimizer does."
+            )
         with self._sharded.backward_from(closure_loss):
             return super().backward(closure_loss, *args, **kwargs)
 
@@ -282,7 +290,7 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
     ) -> None:
         if self.save_distributed_checkpoint:
             path = self.broadcast(filepath)  # a metric in the name can differ between ranks
-            self.checkpoint_io.save_checkpoint(ShardedCheckpoint(checkpoint), path, storage_options)
+            self.checkpoint_io.save_checkpoint(as_sharded(checkpoint), path, storage_options)
         else:
             whole = full_state.gather_leftovers(checkpoint)
             Strategy.save_checkpoint(self, whole, filepath, storage_options)
@@ -291,18 +299,16 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
     def load_checkpoint(
         self, checkpoint_path: _PATH, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        if not isinstance(self.checkpoint_io, _SHARD_AWARE):
-            return Strategy.load_checkpoint(self, checkpoint_path, weights_only)
-        torch.cuda.empty_cache()
-        path = self.broadcast(checkpoint_path)
-        return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only, mesh=self._mesh)
+        with loading_onto(self._mesh):
+            return Strategy.load_checkpoint(self, self.broadcast(checkpoint_path), weights_only)
 
     restore_checkpoint_after_setup = Strategy.restore_checkpoint_after_setup
     lightning_restore_optimizer = Strategy.lightning_restore_optimizer
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return full_state.model_state(self._module, gathered=not self.save_distributed_checkpoint)
+        with self._sharded.showing_shards() if self._sharded_model else contextlib.nullcontext():
+            return full_state.model_state(self._module, not self.save_distributed_checkpoint)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:

@@ -3,12 +3,15 @@
 import warnings
 from collections.abc import Iterable
 
+import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_fp8.comm.sharding import is_sharded
+from lightning_fp8.nn.function import FLOAT_DTYPES
 from lightning_fp8.nn.master_weights import copies_held_by
 
 _USE_DDP = 'Use strategy="ddp" with plugins=[Fp8Precision()].'
@@ -40,6 +43,16 @@ def check_trainable(module: LightningModule, callbacks: Iterable[Callback], offl
             )
 
 
+def check_precision(module: nn.Module, precision: str) -> None:
+    dtype = torch.float32 if precision == "bf16-mixed" else torch.bfloat16
+    trained = (param for param in module.parameters() if param.requires_grad)
+    if is_sharded(module) and any(p.dtype != dtype and p.dtype in FLOAT_DTYPES for p in trained):
+        raise ValueError(
+            f"This model was sharded in another dtype than {precision} trains in. Load a "
+            "checkpoint into a new model instead."
+        )
+
+
 def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     if any(p.ndim and not isinstance(p, DTensor) for group in groups for p in group["params"]):
@@ -48,3 +61,12 @@ def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
             "train the model. Sharding replaces the parameter objects: collect them from the "
             "module inside configure_optimizers(), and not in __init__ or setup()."
         )
+
+
+def check_loggers(loggers: Iterable[object]) -> None:
+    for logger in loggers:
+        if getattr(logger, "_log_model", False):
+            raise ValueError(
+                f"{type(logger).__name__}(log_model=) uploads files alone, so it would skip every "
+                "sharded checkpoint. Leave it out, and upload what consolidate() writes."
+            )

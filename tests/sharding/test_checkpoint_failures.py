@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_fp8 import CheckpointError, ShardedCheckpointIO, SharedMemoryCheckpointIO
-from lightning_fp8.checkpoint.sharded import ShardedCheckpoint
+from lightning_fp8.checkpoint.sharded import as_sharded
 from lightning_fp8.comm import ranks
 from tests.checkpoint.test_remote import bucket, names, options  # noqa: F401
 from tests.support.ranks import on_ranks
@@ -33,7 +33,7 @@ class Run:
 
     def save(self, value, path):
         weight = distribute_tensor(torch.full((1 << 18,), float(value)), self.mesh, [Shard(0)])
-        self.io.save_checkpoint(ShardedCheckpoint(weight=weight, value=value), path)
+        self.io.save_checkpoint(as_sharded({"weight": weight, "value": value}), path)
         weight.fill_(-1)
         dist.barrier()
 
@@ -77,16 +77,20 @@ def test_nothing_changes_until_the_slowest_rank_has_finished(name, tmp_path):
 
 def failing_rank(rank, folder, fault, message):
     run = Run(rank, folder / "old")
-    ranks.PATIENCE_SECONDS = 60 if fault == "full disk" else 0.5
+    ranks.PATIENCE_SECONDS = 0.5 if fault == "stalled" else 60
     if rank == 1 and fault == "full disk":
         run.writer.rlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
     run.writer.suspend()
     run.save(1, folder / "new")
     if rank == 0:
         run.io.remove_checkpoint(folder / "old")
-    run.writer.kill() if rank == 1 and fault == "killed" else run.writer.resume()
+    if rank == 1 and fault == "stalled":
+        dist.barrier()
+    run.writer.resume() if rank == 0 or fault == "full disk" else run.writer.kill()
     with pytest.raises(CheckpointError, match=message[rank]):
         run.io.wait()
+    if rank == 0 and fault == "stalled":
+        dist.barrier()
     dist.barrier()
     assert [path.name for path in folder.glob("[!.]*")] == ["old"]
     assert value_in(folder / "old") == 0
@@ -101,7 +105,8 @@ def failing_rank(rank, folder, fault, message):
     ("fault", "message"),
     [
         ("full disk", ["new: .*rank 1 failed: .*File too large", "File too large"]),
-        ("killed", ["rank 1 showed no sign of life", "writer process died"]),
+        ("killed", ["rank 1 failed: its writer process died", "writer process died"]),
+        ("stalled", ["rank 1 showed no sign of life", "writer process died"]),
     ],
 )
 def test_a_failure_on_one_rank_keeps_the_old_checkpoint(fault, message, tmp_path):

@@ -54,8 +54,9 @@ class SamplingAlone(Stack):
         self.together = self.blocks[1](self.x)
         with self.trainer.strategy.gathered(), torch.no_grad():
             if self.global_rank == 0:
+                assert not any(isinstance(v, DTensor) for v in self.state_dict().values())
                 self.alone = self.blocks[1](self.x), self.blocks[1].up(self.x)
-            self.blocks[0].up.weight.fill_(0.25)
+            self.blocks[0].up.load_state_dict({"weight": torch.full((32, 16), 0.25)}, strict=False)
 
 
 def sample_alone(rank):
@@ -130,6 +131,25 @@ class WithClosures(Stack):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
+class SharpnessAware(Stack):
+    """It writes through the optimizer's parameters, between two passes and after the update."""
+
+    automatic_optimization = property(lambda self: False)
+
+    def training_step(self, x):
+        optimizer = self.optimizers()
+        self.manual_backward(super().training_step(x))
+        for param in optimizer.param_groups[0]["params"]:
+            param.data.add_(param.grad, alpha=0.05)
+        loss = super().training_step(x)
+        self.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+        for param in optimizer.param_groups[0]["params"]:
+            param.data.mul_(0.9)
+        self.zero_grad()
+
+
 def step_by_hand(rank, device, model_class, fsdp):
     sharded, alone = model_class(), model_class()
     # All ranks see the same data, since DDP cannot run these steps.
@@ -139,7 +159,7 @@ def step_by_hand(rank, device, model_class, fsdp):
 
 
 @whole_runs
-@pytest.mark.parametrize("model_class", [Adversarial, WithClosures])
+@pytest.mark.parametrize("model_class", [Adversarial, WithClosures, SharpnessAware])
 @pytest.mark.parametrize("reshard", [True, False])
 def test_manual_optimisation_matches_one_device(device, model_class, reshard):
     fsdp = {"reshard_after_forward": reshard}
@@ -167,6 +187,29 @@ def manual_and_automatic(rank):
 
 def test_manual_steps_average_over_the_ranks():
     on_ranks(manual_and_automatic)
+
+
+def fail_once(*_):
+    raise ZeroDivisionError
+
+
+def fit_again(rank):
+    moved, failed, plain = Stack(), Stack(), Stack()
+    sharded_trainer().test(moved, points(1), verbose=False)
+    moved.double().float()  # new storages, as a trip to another device gives
+    hook = failed.blocks[1].norm.register_full_backward_hook(fail_once)
+    with pytest.raises(ZeroDivisionError):
+        sharded_trainer().fit(failed, points(1))
+    hook.remove()
+    for model in (moved, failed, plain):
+        sharded_trainer().fit(model, points(3, rank))
+    assert_equal([whole_state(moved), whole_state(failed)], [whole_state(plain)] * 2)
+    with pytest.raises(ValueError, match="sharded in another dtype"):
+        sharded_trainer(plugin={"precision": "bf16-true"}).fit(plain, points(1))
+
+
+def test_a_model_trains_on_after_a_move_or_an_exception():
+    on_ranks(fit_again)
 
 
 class Inferring(Stack):

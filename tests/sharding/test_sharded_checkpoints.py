@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -200,21 +201,59 @@ def refuse(rank, folder):
         trainer.save_checkpoint(folder / "a.ckpt")
     for extra, path, message in [
         (Holder(weight), "a.ckpt", "inside an object"),
-        (1, "", "not empty"),
+        (1, "", "other files"),
     ]:
-        checkpoint = {"weight": weight, "extra": extra}
-        if rank == 0:
-            with pytest.raises((RuntimeError, CheckpointError), match=message):
-                trainer.strategy.save_checkpoint(checkpoint, folder / path)
-        else:
-            trainer.strategy.save_checkpoint(checkpoint, folder / path)
+        with pytest.raises((RuntimeError, CheckpointError), match=message):
+            trainer.strategy.save_checkpoint({"weight": weight, "extra": extra}, folder / path)
+    with pytest.raises(ValueError, match="log_model="):
+        sharded_trainer(fsdp=SHARDED, logger=Uploading()).fit(Stack(), points(1))
 
 
 def test_what_would_lose_data_is_refused(tmp_path):
     (folder := tmp_path / "mine").mkdir()
-    (folder / "notes.txt").write_text("keep")
+    for name in ("notes.txt", ".metadata"):
+        (folder / name).write_text("keep")
     on_ranks(refuse, folder)
-    assert [path.name for path in folder.glob("[!.]*")] == ["notes.txt"]
+    with pytest.raises(CheckpointError, match="Is a directory"):
+        consolidate(VERSION_1, folder)
+    assert sorted(path.name for path in folder.glob("*[!l]")) == [".metadata", "notes.txt"]
+
+
+class Uploading(DummyLogger):
+    _log_model = True
+
+
+class Stamping(ShardedCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        super().save_checkpoint({**checkpoint, "commit": "abc"}, path, storage_options)
+
+    def load_checkpoint(self, path, map_location="cpu", weights_only=None):
+        return super().load_checkpoint(path, map_location, weights_only)
+
+
+class Trimming(Stack):
+    def state_dict(self):
+        return {name: value for name, value in super().state_dict().items() if "embed" not in name}
+
+    def on_save_checkpoint(self, checkpoint):
+        if self.global_rank == 0:
+            checkpoint["state_dict"]["added"] = torch.ones(3)
+
+
+def customise(rank, path):
+    model, resumed = Trimming(), Trimming(seed=1)
+    trainer = sharded_trainer(io=Stamping(), fsdp=SHARDED | {"shard_size": 1})
+    trainer.fit(model, points(1))
+    trainer.save_checkpoint(path)
+    resumed.strict_loading = False
+    sharded_trainer(io=Stamping()).test(resumed, points(1), path, verbose=False)
+    assert_equal(whole_state(resumed), whole_state(model))
+
+
+def test_replicas_with_hooks_and_a_subclass_that_change_the_checkpoint(tmp_path):
+    on_ranks(customise, tmp_path / "a.ckpt")
+    joined = torch.load(consolidate(tmp_path / "a.ckpt"))
+    assert (joined["commit"], joined["state_dict"]["added"].sum()) == ("abc", 3)
 
 
 VERSION_1 = Path(__file__).with_name("sharded_v1.ckpt")
@@ -242,6 +281,6 @@ def test_damage_is_found(pattern, tmp_path):
         with pytest.raises(CheckpointError, match="damaged"):
             consolidate(file.parent)
     file.unlink()
-    with pytest.raises(OSError, match=file.name):
+    with pytest.raises(CheckpointError, match=file.name):
         consolidate(file.parent)
     assert os.listdir(tmp_path) == ["a.ckpt"]

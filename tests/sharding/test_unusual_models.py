@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
-from lightning_fp8 import Fp8Precision
+from lightning_fp8 import Fp8FSDPStrategy, Fp8Precision
 from tests.support.helpers import assert_equal
 from tests.support.ranks import on_ranks
 from tests.support.sharding import ranks_on, whole_state
@@ -122,6 +122,33 @@ class WritingToShardsBetweenPasses(Plain):
         return (self(x) - target).square().mean()
 
 
+class ActingBetweenForwardAndBackward(Plain):
+    def on_before_zero_grad(self, _):
+        for param in self.parameters():
+            if param.ndim == 1:  # which backward does not read
+                param.data.mul_(0.9)
+
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x, 0), 0) + self.gain.sum()
+
+    def optimizer_zero_grad(self, *_):
+        self.zero_grad()
+
+
+class WithAttachments(Plain):
+    def __init__(self):
+        super().__init__()
+        self.blocks[0].experts[0].weight.register_hook(torch.triu)
+        self.gain.rate = 0.5
+
+    def on_fit_start(self):
+        self.gain.register_hook(lambda grad: grad * grad.new_tensor([1, 0, 2]))
+
+    def configure_optimizers(self):
+        groups = [{"params": p, "lr": getattr(p, "rate", 0.1)} for p in self.parameters()]
+        return torch.optim.SGD(groups)
+
+
 class CompiledBlocks(Plain):
     def configure_model(self):
         for block in self.blocks:
@@ -140,7 +167,8 @@ def trainer_for(device="cpu", **options):
 
 def train_both_ways(rank, device, model_class):
     states = []
-    for strategy in ("fp8_fsdp", "ddp_find_unused_parameters_true"):
+    kept = Fp8FSDPStrategy(reshard_after_forward=False)
+    for strategy in ("fp8_fsdp", kept, "ddp_find_unused_parameters_true"):
         model = model_class()
         trainer = trainer_for(device, strategy=strategy, accumulate_grad_batches=2)
         trainer.fit(model, samples(6, rank))
@@ -158,12 +186,14 @@ def train_both_ways(rank, device, model_class):
         Penalised,
         WithScalars,
         WritingToShardsBetweenPasses,
+        ActingBetweenForwardAndBackward,
+        WithAttachments,
         CompiledBlocks,
     ],
 )
 def test_training_matches_ddp(device, model_class):
     states, *_ = on_ranks(train_both_ways, device, model_class, world_size=ranks_on(device))
-    torch.testing.assert_close(*states, rtol=0, atol=1e-6)
+    torch.testing.assert_close(states[:2], states[2:] * 2, rtol=0, atol=1e-6)
 
 
 class DroppingBlocks(Plain):
@@ -182,7 +212,52 @@ class SavingOnRankZero(Plain):
             checkpoint["extra"] = self.gain.detach()
 
 
+class KeepingALoss(Block):
+    def forward(self, x, expert):
+        out = super().forward(x, expert)
+        self.loss = self.experts[1](x).square().mean()
+        return out
+
+
+class WithSideLoss(Plain):
+    block_class = KeepingALoss
+
+    def training_step(self, x):
+        return super().training_step(x) + self.blocks[1].loss
+
+
+def stepping(step, **attributes):
+    model = type("Stepping", (Plain,), {"training_step": step, **attributes})()
+    model.early = [model.gain]
+    return model
+
+
+def write_to_shard(self, x):
+    with torch.no_grad():
+        self.trainer.optimizers[0].param_groups[0]["params"][0].mul_(2)
+    return self(x).sum()
+
+
+def gradient_penalty(self, x):
+    return torch.autograd.grad(self(x.requires_grad_()).sum(), x, create_graph=True)[0].sum()
+
+
+def choose_inputs(self, x):
+    self.manual_backward(self(x).sum(), inputs=[self.gain])
+
+
 def errors(rank, path):
+    for model, message in [
+        (stepping(lambda self, x: self(x).sum() + self.early[0].sum()), "no longer trained"),
+        (stepping(write_to_shard), "take parameters from the module"),
+        (stepping(gradient_penalty), "create_graph=True cannot pass through a sharded block"),
+        (stepping(choose_inputs, automatic_optimization=False), "toggle_optimizer"),
+        (stepping(lambda self, x: x @ self.blocks[0].experts[0].bias), r"\(blocks=\)"),
+        (WithSideLoss(), "reshard_after_forward=False"),
+    ]:
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            trainer_for().fit(model, samples(2, rank))
+    trainer_for(strategy=Fp8FSDPStrategy(reshard_after_forward=False)).fit(model, samples(2, rank))
     for stage in ("fit", "validate"):
         with pytest.raises(RuntimeError, match="ran different blocks"):
             getattr(trainer_for(), stage)(DroppingBlocks(), samples(2, rank))

@@ -192,6 +192,13 @@ def test_the_strategy_trains_like_ddp():
 
 
 def fit_with_a_loss_scaler(rank, scale):
+    with pytest.warns() as caught:
+        final_scale = fit_and_overflow(rank, scale)
+    assert any("scaler does not see" in str(each.message) for each in caught) != scale
+    return final_scale
+
+
+def fit_and_overflow(rank, scale):
     from lightning.pytorch.plugins import MixedPrecision
 
     class Overflowing(Regression):
