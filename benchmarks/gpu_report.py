@@ -26,6 +26,7 @@ PACKAGES = ("torch", "triton", "lightning", "transformers", "torchao")
 
 RECIPES = ["tensorwise", "delayed", "rowwise", "blockwise"]
 EAGER = ["bf16", *RECIPES, "torchao tensorwise", "torchao rowwise"]
+STRATEGIES = ["tensorwise, fp8_fsdp", "tensorwise, ddp_fp16"]
 COMPILED = [f"{name}, compiled" for name in ("bf16", "tensorwise", "torchao tensorwise")]
 # Tokens, input features and output features.
 LARGE = (16384, 4096, 14336)
@@ -69,7 +70,7 @@ def sections(tiny: bool) -> dict[str, tuple]:
         "products": ("benchmarks.kernels.product_rates", large),
         "kernels": ("benchmarks.kernels.bandwidths", large[::2]),
         "linear": (linear, shapes, EAGER + compiled_linears),
-        "trainer, bf16-mixed": (trainer, *llama, "bf16-mixed", [*EAGER, "tensorwise, fp8_fsdp"]),
+        "trainer, bf16-mixed": (trainer, *llama, "bf16-mixed", EAGER + STRATEGIES),
         "recompute": ("benchmarks.recompute.recompute_costs", *llama),
         "checkpoint": ("benchmarks.checkpoints.save_cost", "ours", state, 2),
         "trainer, bf16-mixed, compiled": (trainer, *llama, "bf16-mixed", COMPILED),

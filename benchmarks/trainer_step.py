@@ -52,12 +52,12 @@ def trainer_times(
     precision: str,
     contenders: list[str],
 ) -> Iterator[tuple[str, dict]]:
-    """A contender that ends in ", fp8_fsdp" runs under that strategy, on one process."""
+    """A contender that ends in ", fp8_fsdp" or ", ddp_fp16" uses that strategy, on one process."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     for contender in contenders:
         gc.collect()
         torch.compiler.reset()
-        name = contender.removesuffix(", fp8_fsdp")
+        name = contender.removesuffix(", fp8_fsdp").removesuffix(", ddp_fp16")
         with torch.device(device):
             module = Blocks(sizes)
         options = {"precision": precision}
@@ -70,7 +70,7 @@ def trainer_times(
         meter = Meter(device)
         Trainer(
             **options,
-            strategy="auto" if name == contender else "fp8_fsdp",
+            strategy=contender.removeprefix(name).removeprefix(", ") or "auto",
             accelerator=device,
             devices=1,
             max_epochs=1,
