@@ -21,9 +21,9 @@ test: .venv/ready
 	.venv/bin/python $(PYTEST) --route=interpreted
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/recompute tests/checkpoint/test_contents.py \
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/fusion tests/recompute tests/checkpoint/test_contents.py \
 		tests/sharding/test_all_gather.py tests/sharding/test_hooks_and_manual_steps.py
-	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn --route=interpreted
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/fusion/test_modules.py --route=interpreted
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -18,6 +18,7 @@ from lightning_fp8 import convert
 HISTORY_STEPS = 1
 VARIANTS = {
     "tensorwise": {},
+    "tensorwise, fused": {"fuse": True},
     "tensorwise, e5m2 gradients": {"grad_format": "e5m2"},
     "backward only": {"high_precision": "output"},
     "backward only, e5m2 gradients": {"high_precision": "output", "grad_format": "e5m2"},
@@ -63,7 +64,7 @@ def variant_of(model, options, earlier_batches):
     model = copy.deepcopy(model)
     if "torchao" in options:
         return convert_torchao(model, options["torchao"], emulate=model.device.type == "cpu")
-    if convert(model, min_width=0, **options).history is not None:
+    if convert(model, min_width=0, **{"fuse": False} | options).history is not None:
         for tokens in earlier_batches:
             run(model, tokens)
             torch.optim.SGD(model.parameters(), lr=0.0).step()

@@ -20,7 +20,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     model, sequences = model_and_sequences(args.model)
-    recipe = convert(model, "delayed", min_width=0, margin=args.margin).recipe
+    recipe = convert(model, "delayed", min_width=0, fuse=False, margin=args.margin).recipe
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     outcomes, cast = Counter(), ops.cast_delayed
 

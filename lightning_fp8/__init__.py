@@ -4,6 +4,7 @@ from lightning_fp8.callbacks.activation_checkpointing import ActivationCheckpoin
 from lightning_fp8.checkpoint.files import CheckpointError
 from lightning_fp8.checkpoint.sharded_loading import consolidate
 from lightning_fp8.comm.fp16_gradients import register_fp16_hook
+from lightning_fp8.fusion.modules import FusedLinears, FusedMLP
 from lightning_fp8.nn.cast import cast_fp16
 from lightning_fp8.nn.convert import convert
 from lightning_fp8.nn.recipe import Recipe
@@ -22,6 +23,8 @@ __all__ = [
     "Fp8FSDPStrategy",
     "Fp8Precision",
     "Fp16DDPStrategy",
+    "FusedLinears",
+    "FusedMLP",
     "Recipe",
     "RecomputeReport",
     "Report",

@@ -12,8 +12,8 @@ from lightning_fp8.comm.ranks import all_ranks_reach
 from lightning_fp8.comm.units import Param, Unit
 from lightning_fp8.kernels import ops
 from lightning_fp8.kernels.layout import BLOCK, Layouts, ceil_div, empty_layouts
-from lightning_fp8.nn.function import Fp8Weight
 from lightning_fp8.nn.linear import Fp8Layer
+from lightning_fp8.nn.products import Fp8Weight
 from lightning_fp8.nn.report import Report
 
 _USED_DIRECTLY = "used directly: other code than the layer reads or writes its weight"

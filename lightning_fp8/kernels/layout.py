@@ -1,6 +1,6 @@
 """The shapes and strides of fp8 operands, shared by the kernels, the twins and the compiler."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,31 @@ WIDEST_HEADROOM = 16
 # The data and scale of a matrix, then those of its transpose; None for a layout not asked for.
 # Each is contiguous along the axis to be reduced, and its values are `data * scale`.
 Layouts = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+
+
+class Source(NamedTuple):
+    """A matrix that is computed as it is cast: `activation(x) * up`, or else a norm of `x`.
+
+    The norm is `(x - mean) * rstd * weight + bias`. Whatever is None is left out. All but a bare
+    `x` are contiguous.
+    """
+
+    x: Tensor
+    up: Tensor | None = None
+    mean: Tensor | None = None
+    rstd: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    activation: str | None = None  # "silu", "gelu" or "gelu_tanh"
+
+
+class Wanted(NamedTuple):
+    """The format, the scaling and the layouts of a cast."""
+
+    dtype: torch.dtype
+    scaling: str
+    plain: bool
+    transposed: bool
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -59,6 +84,27 @@ def empty_layouts(
         data_t = x.new_empty((cols, padded_rows), dtype=dtype)
         scale_t = _empty_scale(data_t, scaling)
     return data, scale, data_t, scale_t
+
+
+def empty_norm(
+    x: Tensor, addend: Tensor | None, centred: bool, with_amax: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor | None]:
+    """Room for the sum, each row's mean and rstd, and partial maxima."""
+    rows = x.shape[0]
+    total = None
+    if addend is not None:
+        total = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, addend.dtype))
+    mean = x.new_empty(rows, dtype=torch.float32) if centred else None
+    partials = torch.sym_min(rows, tiles.AMAX_PROGRAMS)
+    maxima = x.new_empty(partials, dtype=torch.float32) if with_amax else None
+    return total, mean, x.new_empty(rows, dtype=torch.float32), maxima
+
+
+def empty_rotated(x: Tensor) -> Tensor:
+    """Laid out by token, as the projections are, so that splitting heads never copies."""
+    batch, heads, tokens, width = x.shape
+    strides = tokens * heads * width, width, heads * width, 1
+    return x.new_empty_strided((batch, heads, tokens, width), strides)
 
 
 def _empty_scale(data: Tensor, scaling: str) -> Tensor:

@@ -1,76 +1,22 @@
-"""The kernels' front door: picks the GPU route or the twins, and stays opaque to `torch.compile`.
-
-Eager calls go straight to the implementation, since the dispatcher costs about as much as a launch.
-"""
-
-import contextlib
-import functools
-import importlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from types import ModuleType
-from typing import Any, TypeVar
-from typing import cast as as_type
+"""The front door of the kernels behind an fp8 linear layer."""
 
 import torch
 from torch import Tensor
 
-from lightning_fp8.kernels import devices, twins
-from lightning_fp8.kernels.layout import Layouts, empty_amax, empty_layouts
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_library = torch.library.Library("lightning_fp8", "DEF")
-_dispatches = ContextVar("dispatches", default=False)
+from lightning_fp8.kernels.layout import Layouts, Source, Wanted, empty_amax, empty_layouts
+from lightning_fp8.kernels.routing import operator, route
 
 
-@contextlib.contextmanager
-def as_operators() -> Iterator[None]:
-    """Sends eager calls through the dispatcher, so that a dispatch mode sees each as a whole."""
-    token = _dispatches.set(True)
-    try:
-        yield
-    finally:
-        _dispatches.reset(token)
-
-
-@functools.cache
-def _gpu() -> ModuleType:
-    return importlib.import_module("lightning_fp8.kernels.gpu")
-
-
-def _route(tensor: Tensor, emulate: bool) -> ModuleType:
-    return twins if emulate or not devices.runs_kernels(tensor.device) else _gpu()
-
-
-def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        name = function.__name__
-        _library.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"lightning_fp8::{name}", fake, lib=_library)
-        operator = getattr(torch.ops.lightning_fp8, name).default
-
-        @functools.wraps(function)
-        def call(*args: Any) -> Any:
-            dispatches = torch.compiler.is_compiling() or _dispatches.get()
-            return operator(*args) if dispatches else function(*args)
-
-        return as_type(Function, call)
-
-    return register
-
-
-@_operator(
+@operator(
     "(Tensor x, str scaling, bool emulate) -> Tensor",
     lambda x, scaling, emulate: empty_amax(x, scaling),
 )
 def amax(x: Tensor, scaling: str, emulate: bool, /) -> Tensor:
     """The maxima that `cast` needs for "tensor" and "row" scaling."""
-    return _route(x, emulate).amax(x, scaling)
+    return route(x, emulate).amax(Source(x), scaling)
 
 
-@_operator(
+@operator(
     "(Tensor x, Tensor? maxima, ScalarType dtype, str scaling, bool power_of_two, bool plain, "
     "bool transposed, Tensor? after, bool emulate) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     lambda x, maxima, dtype, scaling, power_of_two, plain, transposed, *_: empty_layouts(
@@ -93,21 +39,22 @@ def cast(
 
     `after` is never read. It keeps the compiler from running this cast before that tensor exists.
     """
-    return _route(x, emulate).cast(x, maxima, dtype, scaling, power_of_two, plain, transposed)
+    wanted = Wanted(dtype, scaling, plain, transposed)
+    return route(x, emulate).cast(Source(x), maxima, None, False, wanted, power_of_two)[1:]
 
 
-@_operator(
+@operator(
     "(Tensor data, Tensor? after, bool emulate) -> Tensor",
     lambda data, *_: data.new_empty(data.shape[::-1]),
 )
 def transpose(data: Tensor, after: Tensor | None, emulate: bool, /) -> Tensor:
     """The contiguous transpose of a contiguous fp8 matrix. `after` is as in `cast`."""
-    return _route(data, emulate).transpose(data)
+    return route(data, emulate).transpose(data)
 
 
 # The write to `slot` is not declared. No graph reads what it records, and the compiler refuses
 # mutations in backward.
-@_operator(
+@operator(
     "(Tensor x, Tensor slot, bool record, ScalarType dtype, bool power_of_two, bool plain, "
     "bool transposed, bool emulate) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     lambda x, slot, record, dtype, power_of_two, plain, transposed, emulate: (
@@ -131,10 +78,11 @@ def cast_delayed(
     It also returns maxima with which `cast` gives the same bytes. With `record`, it notes the true
     amax in `slot`.
     """
-    return _route(x, emulate).cast_delayed(x, slot, record, dtype, power_of_two, plain, transposed)
+    wanted = Wanted(dtype, "tensor", plain, transposed)
+    return route(x, emulate).cast(Source(x), None, slot, record, wanted, power_of_two)
 
 
-@_operator(
+@operator(
     "(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, str b_scaling, "
     "Tensor? bias, SymInt rows, ScalarType dtype, bool fast_accumulation, bool emulate) -> Tensor",
     lambda a, a_scale, a_scaling, b, b_scale, b_scaling, bias, rows, dtype, *_: a.new_empty(
@@ -156,7 +104,7 @@ def matmul(
     /,
 ) -> Tensor:
     """The first `rows` rows of `a @ b.T + bias`."""
-    out = _route(a, emulate).matmul(
+    out = route(a, emulate).matmul(
         a, a_scale, a_scaling, b, b_scale, b_scaling, bias, dtype, fast_accumulation
     )
     # Not a slice: autograd forbids in-place changes to a view that a custom function returns.
@@ -165,4 +113,4 @@ def matmul(
 
 def advance_history(slots: Tensor, history: Tensor, margin: int, emulate: bool) -> None:
     """Files each slot's recorded amax in its history, unless it is zero or not finite."""
-    _route(slots, emulate).advance_history(slots, history, margin)
+    route(slots, emulate).advance_history(slots, history, margin)

@@ -27,9 +27,28 @@ BLOCK_MATMUL = Tile(128, 128, 8, group=8)
 BLOCK_MATMUL_STAGES = 3
 
 
-def for_cast(scaling: str, transposed: bool) -> Tile:
+# An H100 runs this many at once. Each program writes a row of partial sums, so more would cost.
+NORM_BACKWARD_WARPS = 132 * 16
+NORM_BACKWARD_REGISTERS = 128  # left to itself, the compiler takes fewer and spills
+WIDEST_NORM = 16384
+
+
+def block_for(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def warps_for(elements: int) -> int:
+    """Sixteen elements for each thread make its accesses wide."""
+    return min(16, max(1, elements // 512))
+
+
+def for_activation_gradients(scaling: str) -> Tile:
+    return Tile(128, 128, 8) if scaling in ("1x128", "128x128") else Tile(64, 128, 8)
+
+
+def for_cast(scaling: str, transposed: bool, produced: bool = False) -> Tile:
     if scaling in ("1x128", "128x128"):
         return Tile(128, 128, 8)
     if not transposed:
         return Tile(32, 256, 8)
-    return Tile(64, 128, 8 if scaling == "row" else 4)  # row scales spill with 4 warps
+    return Tile(64, 128, 8 if scaling == "row" or produced else 4)  # those spill with 4 warps

@@ -6,21 +6,42 @@ from torch import Tensor
 
 from lightning_fp8.kernels.layout import (
     BLOCK,
+    BLOCK_SCALINGS,
     SLOT_AMAX,
     SLOT_CURSOR,
     SLOT_SEEN,
     SMALLEST_AMAX,
     WIDEST_HEADROOM,
     Layouts,
+    Source,
+    Wanted,
     ceil_div,
     empty_amax,
     empty_layouts,
 )
 
 _EXPONENT_BITS = 0x7F800000
+GELUS: dict[str | None, str] = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
-def amax(x: Tensor, scaling: str) -> Tensor:
+def produce(source: Source) -> Tensor:
+    x, up, mean, rstd, weight, bias, activation = source
+    if activation is not None:
+        x = (
+            F.silu(x.float())
+            if activation == "silu"
+            else F.gelu(x.float(), approximate=GELUS[activation])
+        )
+        return x if up is None else x.mul_(up)
+    if rstd is not None:
+        x = (x if mean is None else x - mean[:, None]) * rstd[:, None]
+        x = x if weight is None else x.mul_(weight)
+        return x if bias is None else x.add_(bias)
+    return x
+
+
+def amax(source: Source, scaling: str) -> Tensor:
+    x = produce(source)
     maxima = empty_amax(x, scaling)
     if scaling == "row":
         magnitudes = x.abs()
@@ -29,15 +50,23 @@ def amax(x: Tensor, scaling: str) -> Tensor:
 
 
 def cast(
-    x: Tensor,
+    source: Source,
     maxima: Tensor | None,
-    dtype: torch.dtype,
-    scaling: str,
+    slot: Tensor | None,
+    record: bool,
+    wanted: Wanted,
     power_of_two: bool,
-    plain: bool,
-    transposed: bool,
-) -> Layouts:
-    layouts = data, scale, data_t, scale_t = empty_layouts(x, dtype, scaling, plain, transposed)
+) -> tuple[Tensor | None, *Layouts]:
+    x, measured, scaling = produce(source), None, wanted.scaling
+    if slot is not None:
+        true = _largest_magnitude(x)
+        maxima = measured = torch.stack([true, delayed_amax(true, slot[SLOT_AMAX])])
+        if record:
+            # Through `.data`, as the kernel does not bump the version either.
+            slot.data[SLOT_SEEN] = slot[SLOT_SEEN].maximum(true)
+    elif maxima is None and scaling not in BLOCK_SCALINGS:
+        maxima = measured = amax(Source(x), scaling)
+    layouts = data, scale, data_t, scale_t = empty_layouts(x, *wanted)
     row_amax = col_amax = None
     if maxima is not None and scaling == "tensor":
         row_amax = col_amax = maxima.amax()
@@ -47,24 +76,7 @@ def cast(
         _fill(data, scale, x, row_amax, scaling, power_of_two)
     if data_t is not None and scale_t is not None:
         _fill(data_t, scale_t, x.T, col_amax, scaling, power_of_two)
-    return layouts
-
-
-def cast_delayed(
-    x: Tensor,
-    slot: Tensor,
-    record: bool,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    plain: bool,
-    transposed: bool,
-) -> tuple[Tensor, *Layouts]:
-    true = _largest_magnitude(x)
-    maxima = torch.stack([true, delayed_amax(true, slot[SLOT_AMAX])])
-    if record:
-        # Through `.data`, as the kernel does not bump the version either.
-        slot.data[SLOT_SEEN] = slot[SLOT_SEEN].maximum(true)
-    return maxima, *cast(x, maxima, dtype, "tensor", power_of_two, plain, transposed)
+    return measured, *layouts
 
 
 def delayed_amax(true: Tensor, remembered: Tensor) -> Tensor:

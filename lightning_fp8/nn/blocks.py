@@ -69,7 +69,9 @@ def _size(module: nn.Module) -> int:
 
 
 def _kind(module: nn.Module) -> type:
-    return next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
+    """Its class before sharding and fusion."""
+    cls = next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
+    return vars(cls).get("original_class", cls)
 
 
 def _could_be_block(module: nn.Module) -> bool:

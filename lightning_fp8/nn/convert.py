@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_fp8.fusion.apply import fuse_modules, layers_sharing_an_input
 from lightning_fp8.kernels import devices
 from lightning_fp8.nn.bypass import close_fast_paths
+from lightning_fp8.nn.compiling import blocks_to_compile, compile_only
 from lightning_fp8.nn.history import AmaxHistory
 from lightning_fp8.nn.linear import Fp8Layer, disable_fp8, enable_fp8
 from lightning_fp8.nn.options import MIN_WIDTH, Options
@@ -24,6 +26,8 @@ def convert(
     *,
     emulate: bool = False,
     min_width: int = MIN_WIDTH,
+    fuse: bool = True,
+    compile: bool = False,
     device: torch.device | str | None = None,
     **recipe_changes: Any,
 ) -> Report:
@@ -37,10 +41,12 @@ def convert(
         skip: Globs of module names to leave in high precision, with all that they contain.
         emulate: Computes the same numerics in plain PyTorch, as a CPU always does.
         min_width: On an fp8 GPU, leaves out layers whose two sizes have a smaller harmonic mean.
+        fuse: Runs norms, activations and the layers around them as one, in the modules it knows.
+        compile: Compiles each repeated block.
         device: Where the model will run, if its parameters are not there yet.
         **recipe_changes: Fields of `Recipe` to change, such as `grad_format="e5m2"`.
     """
-    options = Options.parse(recipe, skip, emulate, min_width, recipe_changes)
+    options = Options.parse(recipe, skip, emulate, min_width, fuse, compile, recipe_changes)
     return convert_with(model, options, None if device is None else torch.device(device))
 
 
@@ -49,7 +55,9 @@ def convert_with(model: nn.Module, options: Options, device: torch.device | None
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}.")
     places = {device} if device else {param.device for param in model.parameters()}
     native = not options.emulate and any(sorted(map(devices.runs_kernels, places)))
-    reasons = select_layers(model, options.skip, options.min_width if native else 0)
+    groups = layers_sharing_an_input(model) if options.fuse else []
+    reasons = select_layers(model, options.skip, options.min_width if native else 0, groups)
+    compiled = blocks_to_compile(model) if options.compile else []
     chosen = {name: model.get_submodule(name) for name, why in reasons.items() if why is None}
     if options.recipe.history_length and device is None:
         _check_one_device(chosen.values())
@@ -63,7 +71,10 @@ def convert_with(model: nn.Module, options: Options, device: torch.device | None
         name: enable_fp8(module, options.recipe, options.emulate) for name, module in chosen.items()
     }
     close_fast_paths(model, set(layers.values()))
-    report = Report(list(layers), skipped, options.recipe, not native, _history(layers, options))
+    fused, unfused = fuse_modules(model, options.fuse)
+    compile_only(model, compiled)
+    history = _history(layers, options)
+    report = Report(list(layers), skipped, fused, unfused, options.recipe, not native, history)
     if not layers:
         why = f"\n{report}" if skipped else " The model has no nn.Linear or Conv1D layer."
         warnings.warn(f"No layer was converted to fp8.{why}", stacklevel=3)

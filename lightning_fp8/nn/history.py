@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_fp8.kernels import ops, twins
 from lightning_fp8.kernels.layout import SLOT_AMAX, SLOT_CURSOR, SLOT_SEEN, SLOT_SIZE
-from lightning_fp8.nn.function import Slots
+from lightning_fp8.nn.products import Slots
 from lightning_fp8.nn.recipe import OPERANDS, Recipe
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_fp8.nn.function import NO_SLOTS, Fp8Weight, Plan, Slots, fp8_linear
+from lightning_fp8.nn.function import fp8_linear
 from lightning_fp8.nn.history import STATE_VERSION, AmaxHistory, check_version
+from lightning_fp8.nn.products import NO_SLOTS, Fp8Weight, Operands, Plan, Slots
 from lightning_fp8.nn.recipe import Recipe
 
 
@@ -19,6 +20,22 @@ def stock_class(module: nn.Module) -> type[nn.Module] | None:
     # Looked up and not imported: a model with a Conv1D has loaded it already.
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", nn.Linear)
     return next((cls for cls in (nn.Linear, conv1d) if isinstance(module, cls)), None)
+
+
+class Projected:
+    """Stands for an input that several layers share, once they have run on it together."""
+
+    def __init__(self, x: Tensor, layers: list[Any], outputs: list[Tensor]) -> None:
+        self.shape, self.dtype, self.device = x.shape, x.dtype, x.device
+        self._layers, self._outputs = layers, outputs
+
+    def output_of(self, layer: nn.Module) -> Tensor:
+        for known, output in zip(self._layers, self._outputs, strict=True):
+            if known is layer:
+                return output
+        raise RuntimeError(
+            "This module uses its input in a way that cannot be fused. Pass fuse=False."
+        )
 
 
 class Fp8Layer(nn.Module):
@@ -36,7 +53,12 @@ class Fp8Layer(nn.Module):
     _original_class: type[nn.Module]
     stores_transposed: bool
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor | Projected) -> Tensor:
+        if isinstance(input, Projected):
+            return input.output_of(self)
+        return fp8_linear(input, self.fp8_operands(), self.fp8_plan)
+
+    def fp8_operands(self) -> Operands:
         weight, ready = (self.weight, None) if self.fp8_gathered is None else self.fp8_gathered()
         if ready is None and isinstance(weight, DTensor):
             raise RuntimeError(
@@ -50,7 +72,7 @@ class Fp8Layer(nn.Module):
             if not torch.compiler.is_compiling():
                 self.fp8_history.move_to(weight.device)
             slots = self.fp8_slots
-        return fp8_linear(input, weight, self.bias, self.fp8_plan, slots, ready)
+        return Operands(weight, self.bias, slots, ready)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.fp8_recipe}"]))

@@ -16,6 +16,8 @@ class Options:
     skip: tuple[str, ...]
     emulate: bool
     min_width: int
+    fuse: bool
+    compile: bool
 
     @classmethod
     def parse(
@@ -24,13 +26,18 @@ class Options:
         skip: str | Iterable[str],
         emulate: bool,
         min_width: int,
+        fuse: bool,
+        compile: bool,
         recipe_changes: dict[str, Any],
     ) -> "Options":
         globs = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
         if not all(isinstance(glob, str) for glob in globs):
             raise TypeError(f"skip takes module-name globs such as '*.down_proj', not {skip!r}.")
-        if not isinstance(emulate, bool):
-            raise TypeError(f"emulate must be True or False, not {emulate!r}.")
+        for name, value in {"emulate": emulate, "fuse": fuse, "compile": compile}.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
         if type(min_width) is not int or min_width < 0:
             raise ValueError(f"min_width must be an integer, 0 or more, not {min_width!r}.")
-        return cls(resolve_recipe(recipe, **recipe_changes), globs, emulate, min_width)
+        return cls(
+            resolve_recipe(recipe, **recipe_changes), globs, emulate, min_width, fuse, compile
+        )

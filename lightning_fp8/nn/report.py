@@ -13,6 +13,8 @@ class Report:
     Attributes:
         converted: Names of the layers that run in fp8.
         skipped: The name of every other linear layer, with its reason.
+        fused: Names of the outermost modules whose parts run as one.
+        unfused: The name of every other module of such a class, with its reason.
         emulated: Whether PyTorch emulates fp8 on the device that the conversion was for.
         history: The state of delayed scaling, to save and restore with a run.
         gathered_in_fp8: Under sharding, the converted layers whose weights travel in fp8.
@@ -21,6 +23,8 @@ class Report:
 
     converted: list[str]
     skipped: dict[str, str]
+    fused: list[str]
+    unfused: dict[str, str]
     recipe: Recipe
     emulated: bool
     history: AmaxHistory | None = field(compare=False, repr=False)
@@ -32,6 +36,10 @@ class Report:
         total = len(self.converted) + len(self.skipped)
         lines = [f"fp8 ({self.recipe}; {route}): {len(self.converted)} of {total} linear layers"]
         lines += _reasons("high precision", self.skipped)
+        if self.fused:
+            more = f" and {len(self.fused) - 1} more" if self.fused[1:] else ""
+            lines.append(f"  fused: {self.fused[0] or 'the model'}{more}")
+        lines += _reasons("not fused", self.unfused)
         if self.gathered_in_fp8 or self.gathered_unchanged:
             lines.append(self.all_gather_summary())
         return "\n".join(lines)

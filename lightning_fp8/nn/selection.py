@@ -11,8 +11,8 @@ from torch.nn.utils import parametrize
 from lightning_fp8.kernels.layout import ALIGNMENT
 from lightning_fp8.nn.blocks import find_blocks
 from lightning_fp8.nn.bypass import bypassed_children
-from lightning_fp8.nn.function import FLOAT_DTYPES
 from lightning_fp8.nn.linear import Fp8Layer, stock_class
+from lightning_fp8.nn.products import FLOAT_DTYPES
 
 _HEAD_NAMES = frozenset(
     {"lm_head", "head", "classifier", "score", "output", "output_layer", "embed_out", "qa_outputs"}
@@ -21,8 +21,13 @@ _ROUTER_NAMES = frozenset({"gate", "gating", "shared_expert_gate"})
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)$")
 
 
-def select_layers(model: nn.Module, skip: tuple[str, ...], min_width: int) -> dict[str, str | None]:
-    """Every linear layer's name, with its reason to stay in high precision or else None."""
+def select_layers(
+    model: nn.Module, skip: tuple[str, ...], min_width: int, groups: list[list[nn.Module]]
+) -> dict[str, str | None]:
+    """Every linear layer's name, with its reason to stay in high precision or else None.
+
+    The layers of each group share one cast of their input, and so count as one wide layer.
+    """
     modules = dict(model.named_modules(remove_duplicate=False))
     # A layer that is used in several places has several names, and a reason under any one counts.
     aliases: dict[nn.Module, list[str]] = {}
@@ -31,6 +36,9 @@ def select_layers(model: nn.Module, skip: tuple[str, ...], min_width: int) -> di
             aliases.setdefault(module, []).append(name)
     _check_globs(skip, [name for names in aliases.values() for name in names])
     heads = _output_heads(model, aliases)
+    wide_together = {
+        layer for group in groups if _joint_width(group) >= min_width for layer in group
+    }
 
     def reason(layer: nn.Module, names: list[str]) -> str | None:
         for name in names:
@@ -41,7 +49,7 @@ def select_layers(model: nn.Module, skip: tuple[str, ...], min_width: int) -> di
         for name in names:
             if role := _role(name, modules):
                 return role
-        return _obstacle(layer, min_width)
+        return _obstacle(layer, 0 if layer in wide_together else min_width)
 
     return {names[0]: reason(layer, names) for layer, names in aliases.items()}
 
@@ -134,12 +142,23 @@ def _obstacle(layer: nn.Module, min_width: int) -> str | None:
     return _shape_obstacle(weight, min_width)
 
 
+def _width(rows: int, cols: int) -> int:
+    # Products grow with rows * cols and casts with rows + cols, so the harmonic mean decides.
+    return 2 * rows * cols // max(1, rows + cols)
+
+
+def _joint_width(group: list[nn.Module]) -> int:
+    linears = [layer for layer in group if isinstance(layer, nn.Linear)]
+    if len(linears) < len(group):
+        return -1
+    return _width(sum(layer.out_features for layer in linears), linears[0].in_features)
+
+
 def _shape_obstacle(weight: Tensor, min_width: int) -> str | None:
     rows, cols = weight.shape
     if rows % ALIGNMENT or cols % ALIGNMENT or not rows * cols:
         return f"unsupported shape: {rows} x {cols} does not divide by {ALIGNMENT}"
-    # Products grow with rows * cols and casts with rows + cols, so the harmonic mean decides.
-    width = 2 * rows * cols // (rows + cols)
+    width = _width(rows, cols)
     if width < min_width:
         return f"too small to gain: {rows} x {cols} has width {width}, under min_width={min_width}"
     return None

@@ -42,12 +42,16 @@ class Fp8Precision(Precision):
         precision: Literal["bf16-mixed", "bf16-true"] = "bf16-mixed",
         emulate: bool = False,
         min_width: int = MIN_WIDTH,
+        fuse: bool = True,
+        compile: bool = False,
         **recipe_changes: Any,
     ) -> None:
         super().__init__()
         if precision not in PRECISIONS:
             raise ValueError(f"Unknown precision {precision!r}. Choose from {PRECISIONS}.")
-        self.options = Options.parse(recipe, skip, emulate, min_width, recipe_changes)
+        self.options = Options.parse(
+            recipe, skip, emulate, min_width, fuse, compile, recipe_changes
+        )
         self.precision = precision
         self.report: Report | None = None
         self._casts = HalfPrecision("bf16-true") if precision == "bf16-true" else Precision()

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.fsdp import FSDPModule
 
+from lightning_fp8.nn.replay_end import saves_left
 from lightning_fp8.recompute.arguments import map_leaves, tensors_in
 from lightning_fp8.recompute.selective import DearResults, storage_of
 from lightning_fp8.recompute.stash import Stash
@@ -142,11 +143,14 @@ class Call:
 
         replaying = self.dear.replaying() if self.dear else contextlib.nullcontext()
         hooks = saved_tensors_hooks(refill, lambda tensor: tensor)
+        token = saves_left.set((lambda: len(self.saved) - count) if is_last else None)
         try:
             with self._surroundings.restored(), torch.enable_grad(), hooks, replaying:
                 output = self.forward(*args, **kwargs)
         except _Complete:
             return []
+        finally:
+            saves_left.reset(token)
         if count != len(self.saved):
             raise self._diverged()
         return tensors_in(output)
@@ -154,8 +158,8 @@ class Call:
     def _diverged(self) -> RuntimeError:
         return RuntimeError(
             f"{self.name} took another path when it was recomputed. It depends on something that "
-            "changed after forward, such as an attribute, a context manager or Python's `random`. "
-            f"Keep that the same until backward, {_LEAVE_OUT}."
+            "changed after forward, such as an attribute, a hook, a context manager or Python's "
+            f"`random`. Keep that the same until backward, {_LEAVE_OUT}."
         )
 
 

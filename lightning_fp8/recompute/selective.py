@@ -11,7 +11,8 @@ from torch import Tensor, UntypedStorage, nn
 from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_fp8.kernels import ops
+from lightning_fp8.kernels import ops  # noqa: F401 (it defines the operators)
+from lightning_fp8.kernels.routing import as_operators
 from lightning_fp8.recompute.arguments import tensors_in
 from lightning_fp8.recompute.stash import Stash
 from lightning_fp8.recompute.surroundings import RandomState, accelerators
@@ -76,7 +77,7 @@ class _Mode(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _dispatching(dispatch: Callable[..., Any]) -> Iterator[None]:
-    with ops.as_operators(), _Mode(dispatch):
+    with as_operators(), _Mode(dispatch):
         yield
 
 

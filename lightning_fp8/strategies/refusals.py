@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_fp8.comm.sharding import is_sharded
-from lightning_fp8.nn.function import FLOAT_DTYPES
 from lightning_fp8.nn.master_weights import copies_held_by
+from lightning_fp8.nn.products import FLOAT_DTYPES
 
 _USE_DDP = 'Use strategy="ddp" with plugins=[Fp8Precision()].'
 

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lightning_fp8 import convert
-from lightning_fp8.nn import linear
+from lightning_fp8.nn import linear, products
 from lightning_fp8.nn.blocks import find_blocks
 from tests.support.helpers import (
     assert_equal,
@@ -29,12 +29,12 @@ def causal_lm(family, **changes):
 
 @pytest.fixture
 def ran_in_fp8(monkeypatch):
-    """Gives the names of the layers whose weight reached the fp8 function during a call."""
-    seen, stock = set(), linear.fp8_linear
+    """Gives the names of the layers whose weight was cast to fp8 during a call."""
+    seen, stock = set(), products.cast_weight
 
-    def spy(x, weight, *rest):
-        seen.add(weight.data_ptr())
-        return stock(x, weight, *rest)
+    def spy(layer, *rest):
+        seen.add(layer.weight.data_ptr())
+        return stock(layer, *rest)
 
     def names(model, *inputs):
         seen.clear()
@@ -42,7 +42,7 @@ def ran_in_fp8(monkeypatch):
         found = (name for name, param in model.named_parameters() if param.data_ptr() in seen)
         return [name.removesuffix(".weight") for name in found]
 
-    monkeypatch.setattr(linear, "fp8_linear", spy)
+    monkeypatch.setattr(products, "cast_weight", spy)
     return names
 
 
@@ -259,6 +259,9 @@ def test_the_summary_is_short():
         "fp8 (tensorwise; emulated: same numerics, no speed-up): 8 of 15 linear layers",
         "  high precision: model.layers.0.mlp.gate_proj (skip: matches '*.mlp') and 5 more",
         "  high precision: lm_head (output head)",
+        "  fused: model.layers.0.self_attn and 1 more",
+        "  not fused: model.layers.0 (unconverted: a layer in it has LoRA or stays in high "
+        "precision) and 3 more",
     ]
 
 

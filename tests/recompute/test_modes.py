@@ -119,7 +119,7 @@ def test_every_fp8_recipe_gives_the_same_bits(device, recipe, mode, monkeypatch)
         results.append((first, train_steps(twin, loss_of, steps=1)))
     assert_equal(*results)
 
-    route, products = ops._route(X.to(device), False), []
+    route, products = ops.route(X.to(device), False), []
     matmul = route.matmul
     monkeypatch.setattr(route, "matmul", lambda *args: products.append(1) or matmul(*args))
     loss_of(twin).backward()

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+FREE = "empty|view"  # operators that are not counted
+
 
 @dataclass
 class Traffic:
@@ -25,7 +27,7 @@ class CountTorchOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        free = op.is_view or op.namespace == "profiler" or re.search("empty|view", op.name())
+        free = op.is_view or op.namespace == "profiler" or re.search(FREE, op.name())
         if not (self.paused or free):
             tensors = {id(t): t for t in tree_leaves((args, result)) if torch.is_tensor(t)}
             self.traffic.launches += 1

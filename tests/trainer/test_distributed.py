@@ -153,7 +153,9 @@ def test_ranks_share_one_history_for_one_collective_a_step():
     (calls, history), (_, other_history) = on_ranks(count_history_collectives)
     # Each micro-batch agrees on the weights' scales and compares paths. Then the history moves.
     assert calls == [*[torch.int32, torch.int64] * 2, torch.int32] * 2
-    assert (history.count_nonzero(-1) == 2).all()
+    # Keys, values and up-projections share the cast of their input, and keep no history of it.
+    inputs, weights, grads = history.count_nonzero(-1).T.tolist()
+    assert (inputs, weights + grads) == ([2, 0, 0, 2, 2, 0, 2] * 2, [2] * 28)
     assert_equal(history, other_history)
 
 

@@ -182,7 +182,9 @@ def test_an_optimizer_outside_the_run_leaves_a_frozen_history_alone():
     for callbacks in ([], [Probe()]):
         model = LanguageModel()
         model.net.model.layers.requires_grad_(False)
-        plugin = fit(model, plugin={"recipe": "delayed"}, callbacks=callbacks).precision_plugin
+        plugin = fit(
+            model, plugin={"recipe": "delayed", "fuse": False}, callbacks=callbacks
+        ).precision_plugin
         histories.append(plugin.state_dict()["amax_history"]["history"])
     assert (histories[0].count_nonzero(-1) == 4).all()
     assert_equal(*histories)

@@ -2,12 +2,21 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lightning_fp8.kernels import layout
 
 INF_BITS = tl.constexpr(0x7F800000)
 SLOT_AMAX = tl.constexpr(layout.SLOT_AMAX)
 SLOT_SEEN = tl.constexpr(layout.SLOT_SEEN)
+
+
+def is_column_major(x: Tensor) -> bool:
+    """As a Conv1D's weight is. Its loads are wide only if a kernel is given its transpose."""
+    rows, cols = x.shape
+    return (
+        x.stride(0) == 1 < x.stride(1) and rows % layout.ALIGNMENT == cols % layout.ALIGNMENT == 0
+    )
 
 
 @triton.jit
