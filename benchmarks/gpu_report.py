@@ -46,6 +46,15 @@ LLAMA_3_8B = {
     "num_hidden_layers": 4,
     "vocab_size": 1024,
 }
+# Models that nothing was tuned on, with their batches.
+UNTUNED = {
+    "GPT-2": ({"model_type": "gpt2"}, (16, 1024)),
+    "1B Llama": (
+        LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+        (4, 2048),
+    ),
+    "ViT": ({"model_type": "vit"}, (128, 224)),
+}
 STATE_10_GB = 500, 20_000_000  # tensors, and bytes in each
 TINY_LLAMA = {
     **dict.fromkeys(LLAMA_3_8B, 1),
@@ -60,7 +69,24 @@ def sections(tiny: bool) -> dict[str, tuple]:
     """Each benchmark's function and arguments, the most valuable first."""
     large, shapes, break_even = LARGE, SHAPES, BREAK_EVEN_SHAPES
     llama, state, buckets = (LLAMA_3_8B, (4, 4096)), STATE_10_GB, BUCKETS
+    untuned, variants = UNTUNED, ["tensorwise, fuse=False", *STRATEGIES, "bf16, Liger"]
     if tiny:
+        small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1}
+        untuned = {
+            name: (
+                sizes
+                | small
+                | {
+                    "vocab_size": 8,
+                    "image_size": 16,
+                    "intermediate_size": 32,
+                    "num_key_value_heads": 1,
+                },
+                (2, 16),
+            )
+            for name, (sizes, _) in UNTUNED.items()
+        }
+        variants.pop()  # Liger needs a GPU
         large, llama = (48, 32, 64), (TINY_LLAMA, (2, 8))
         shapes = break_even = [large]
         state, buckets = (2, 1000), {"tiny": (2, 64)}
@@ -70,12 +96,13 @@ def sections(tiny: bool) -> dict[str, tuple]:
         "products": ("benchmarks.kernels.product_rates", large),
         "kernels": ("benchmarks.kernels.bandwidths", large[::2]),
         "linear": (linear, shapes, EAGER + compiled_linears),
-        "trainer, bf16-mixed": (trainer, *llama, "bf16-mixed", EAGER + STRATEGIES),
+        "trainer, bf16-mixed": (trainer, *llama, "bf16-mixed", EAGER + variants),
         "recompute": ("benchmarks.recompute.recompute_costs", *llama),
         "checkpoint": ("benchmarks.checkpoints.save_cost", "ours", state, 2),
         "trainer, bf16-mixed, compiled": (trainer, *llama, "bf16-mixed", COMPILED),
         "fp16": ("benchmarks.fp16_gradients.one_process_times", buckets),
         "break-even": (linear, break_even, ["bf16", "tensorwise"]),
+        **{name: (trainer, *model, "bf16-mixed", EAGER[:2]) for name, model in untuned.items()},
         "trainer, bf16-true": (trainer, *llama, "bf16-true", EAGER),
     }
 

@@ -1,5 +1,7 @@
 """The contenders of a benchmark, named like "bf16", "rowwise" or "torchao rowwise, compiled"."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import nn
@@ -17,6 +19,20 @@ def convert_torchao(model: nn.Module, recipe: str, emulate: bool) -> nn.Module:
     return convert_to_float8_training(
         model, config=config, module_filter_fn=lambda _, name: not name.endswith("lm_head")
     )
+
+
+@contextlib.contextmanager
+def liger_patches(wanted: bool) -> Iterator[None]:
+    """A Llama that is built and run in here uses Liger-Kernel's norm, SwiGLU and rotary kernels."""
+    from transformers.models.llama import modeling_llama
+
+    stock = dict(vars(modeling_llama))
+    if wanted:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(fused_linear_cross_entropy=False)
+    yield
+    vars(modeling_llama).update(stock)
 
 
 def compile_if_named(contender: str, module: nn.Module, device: str) -> None:

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.timing import rounded
 from benchmarks.trainer_step import Blocks
-from lightning_fp8 import Fp8FSDPStrategy, SharedMemoryCheckpointIO
+from lightning_fp8 import Fp8FSDPStrategy, Fp8Precision, SharedMemoryCheckpointIO
 
 MODELS = {
     "3M parameters": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4},
@@ -126,9 +126,10 @@ def _print_figures(rank: int, port: int, folder: str) -> None:
             if options is None:
                 module_class = TorchaoBlocks if name in STEPS else ShardedBlocks
                 strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+            plugins = [] if options is None else [Fp8Precision(fuse=False)]
             Trainer(
                 strategy=strategy,
-                plugins=[SharedMemoryCheckpointIO()] if "background" in name else None,
+                plugins=plugins + ([SharedMemoryCheckpointIO()] if "background" in name else []),
                 accelerator="cpu",
                 devices=2,
                 max_epochs=1,
