@@ -154,9 +154,9 @@ class Unit:
 
     def gather_after_current_work(self) -> None:
         """FSDP2 reads the shards on a stream that waits only at the start of a step."""
-        context = self._state._comm_ctx
-        if stream := getattr(context, "all_gather_copy_in_stream", None):
-            stream.wait_stream(context.device_handle.current_stream())
+        if self._state._is_root is not None:  # the streams are made in the first forward
+            context = self._state._comm_ctx
+            context.all_gather_copy_in_stream.wait_stream(context.device_handle.current_stream())
 
     def before_reduction(self, hook: Callable[[], None]) -> None:
         """Calls `hook` just before the copies' gradients are reduced, ahead of earlier hooks."""

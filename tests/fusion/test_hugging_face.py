@@ -19,8 +19,8 @@ from tests.support.helpers import assert_equal, decibels, fp8_copy
 
 
 @pytest.fixture
-def tokens(device):
-    return torch.randint(1, 96, (3, 11), device=device)
+def tokens():
+    return torch.randint(1, 96, (3, 11))
 
 
 @pytest.fixture
@@ -44,13 +44,13 @@ def assert_close(got, expected, floor):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_in_fp32_fusing_changes_next_to_nothing(device, family, tokens, fused_calls):
-    model = small_model(family).to(device)
+    model, tokens = small_model(family).to(device), tokens.to(device)
     plain, fused = fp8_copy(model, fuse=False), copy.deepcopy(model)
     report = convert(fused, min_width=0)
     expected = loss_and_grads(plain, tokens)
     assert not fused_calls
     assert_close(loss_and_grads(fused, tokens), expected, 30)
-    assert fused_calls == [(1, True), (2, True)] * 2 if family == "gpt2" else [(3, True)] * 4
+    assert fused_calls == ([(1, True), (2, True)] if family == "gpt2" else [(3, True)] * 2) * 2
     assert [fused.get_submodule(name) for name in report.fused] == blocks_of(fused)
     assert (report.unfused, list(fused.state_dict())) == ({}, list(model.state_dict()))
     for ours, stock in zip(fused.modules(), model.modules(), strict=True):
@@ -59,6 +59,7 @@ def test_in_fp32_fusing_changes_next_to_nothing(device, family, tokens, fused_ca
 
 def test_every_recipe(device, recipe, tokens):
     model = small_model("llama", mlp_bias=True, attention_bias=True).to(device)
+    tokens = tokens.to(device)
     copies = fp8_copy(model, recipe), fp8_copy(model, recipe, fuse=False)
     for _ in range(2):  # the second step of "delayed" has a history
         assert_close(*(loss_and_grads(each, tokens) for each in copies), 30)
@@ -83,7 +84,7 @@ def test_the_error_against_fp32_is_no_larger(device, family, dtype):
 
 @pytest.mark.parametrize("trained", ["norm", "down_proj", "gate_proj", "v_proj", "embed", "bias"])
 def test_frozen_parts(device, trained, tokens):
-    model = small_model("qwen2", num_hidden_layers=1).to(device)
+    model, tokens = small_model("qwen2", num_hidden_layers=1).to(device), tokens.to(device)
     fused = fp8_copy(model)
     everything = loss_and_grads(fused, tokens)
     for name, param in fused.named_parameters():

@@ -147,7 +147,7 @@ def test_settings_that_do_not_fit_the_model_are_refused(model, options, cause):
         checkpoint_activations(model, **options)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("fp8", [False, True, "fused"])
 @pytest.mark.parametrize("mode", ["uniform", "selective"])
 @pytest.mark.parametrize("part", ["model", "blocks"])
 def test_compiles_to_one_graph_that_saves_less(part, mode, fp8):
@@ -158,7 +158,7 @@ def test_compiles_to_one_graph_that_saves_less(part, mode, fp8):
         return counter
 
     model = small_llama(num_hidden_layers=3, use_cache=False)
-    model = fp8_copy(model) if fp8 else model
+    model = fp8_copy(model, fuse=fp8 == "fused") if fp8 else model
     twin = copy.deepcopy(model)
     expected = train_steps(model, llama_loss)
     plain = saved_for_backward(model, lambda: llama_loss(model))
@@ -168,6 +168,8 @@ def test_compiles_to_one_graph_that_saves_less(part, mode, fp8):
     assert counter.frame_count == 1
     saved = saved_for_backward(twin, lambda: llama_loss(twin))
     low, high = {"uniform": (0, 0.3), "selective": (0.3, 0.8)}[mode]
+    if fp8 == "fused":  # which saves little but the products' results to begin with
+        high = {"uniform": 0.3, "selective": 1}[mode]
     assert low * plain < saved < high * plain
 
 
