@@ -20,10 +20,13 @@ test: .venv/ready
 	.venv/bin/python $(PYTEST)
 	.venv/bin/python $(PYTEST) --route=interpreted
 
+# What leans on torch's private names, its compiler or Triton's language.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/fusion tests/recompute tests/checkpoint/test_contents.py \
-		tests/sharding/test_all_gather.py tests/sharding/test_hooks_and_manual_steps.py
-	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/fusion/test_modules.py --route=interpreted
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/recompute \
+		tests/checkpoint/test_contents.py \
+		tests/fusion/test_compile.py::test_with_recomputation_and_sharding \
+		tests/sharding/test_hooks_and_manual_steps.py::test_manual_steps_average_over_the_ranks
+	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/fusion/test_modules.py --route=interpreted
 
 lint: .venv/ready
 	.venv/bin/ruff check .

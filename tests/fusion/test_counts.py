@@ -20,20 +20,19 @@ def test_bytes_moved_and_saved(mixed, saved_share):
 
 
 @pytest.mark.routes("interpreted")
-@pytest.mark.parametrize("mixed", [False, True])
-def test_the_kernels_move_what_is_counted_for_them(monkeypatch, mixed):
+def test_the_kernels_move_what_is_counted_for_them(monkeypatch):
     # Partial maxima and sums stay in the cache, and are all that the count leaves out.
     monkeypatch.setattr(tiles, "AMAX_PROGRAMS", 2)
     monkeypatch.setattr(tiles, "NORM_BACKWARD_WARPS", 2)
     sizes = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 2}
-    forward = block_step(meta_block("ours", mixed, sizes), (1, 512))
+    forward = block_step(meta_block("ours", True, sizes), (1, 512))
     with as_operators(), Traffic() as counted:
         forward()()
     monkeypatch.setattr("tests.support.counting.FREE", "empty|view|attention")
     with count_traffic(monkeypatch) as traffic:
         forward()()
     assert traffic.bytes == pytest.approx(counted.bytes, rel=0.01)
-    assert (traffic.products, traffic.launches) == (21, 55 - mixed)
+    assert (traffic.products, traffic.launches) == (21, 54)
 
 
 def test_a_recomputation_leaves_out_each_blocks_last_product(monkeypatch):

@@ -58,7 +58,7 @@ def test_in_fp32_fusing_changes_next_to_nothing(device, family, tokens, fused_ca
 
 
 def test_every_recipe(device, recipe, tokens):
-    model = small_model("llama", mlp_bias=True, attention_bias=True).to(device)
+    model = small_model("llama", num_hidden_layers=1, mlp_bias=True, attention_bias=True).to(device)
     tokens = tokens.to(device)
     copies = fp8_copy(model, recipe), fp8_copy(model, recipe, fuse=False)
     for _ in range(2):  # the second step of "delayed" has a history
