@@ -15,7 +15,7 @@ def in_backward() -> bool:
 
 
 class _EncodedParam(FSDPParam):
-    """FSDP2's own extension needs a tensor class on the shard, for optimizers and files to meet."""
+    """FSDP2's own extension would put a tensor class of ours into optimizers and checkpoints."""
 
     encode: Callable[[Tensor], Tensor]
 
@@ -144,7 +144,7 @@ class Unit:
 
     def abandon_step(self) -> None:
         """After an exception. FSDP2 would go on waiting for the end of that backward."""
-        context, self.is_pinned = self._state._state_ctx, False
+        context = self._state._state_ctx
         context.iter_forward_root, context.post_backward_final_callback_queued = None, False
         self._state._training_state = TrainingState.IDLE
         if self._group is not None:

@@ -82,10 +82,13 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             scale=scale,
             save_distributed_checkpoint=save_distributed_checkpoint,
         )
-        self.save_distributed_checkpoint = save_distributed_checkpoint
         self._evaluation = contextlib.ExitStack()
         self._announced = ""
         self._sharded_model: ShardedModel | None = None
+
+    @property
+    def save_distributed_checkpoint(self) -> bool:
+        return self.options.save_distributed_checkpoint
 
     @property
     def _module(self) -> LightningModule:
