@@ -1,10 +1,13 @@
 """fp8 training for PyTorch Lightning. Importing this package registers its strategies."""
 
 from lightning_fp8.callbacks.activation_checkpointing import ActivationCheckpointing
+from lightning_fp8.callbacks.monitor import Fp8Monitor
 from lightning_fp8.checkpoint.files import CheckpointError
 from lightning_fp8.checkpoint.sharded_loading import consolidate
 from lightning_fp8.comm.fp16_gradients import register_fp16_hook
 from lightning_fp8.fusion.modules import FusedLinears, FusedMLP
+from lightning_fp8.health.audit import audit
+from lightning_fp8.health.result import Audit
 from lightning_fp8.nn.cast import cast_fp16
 from lightning_fp8.nn.convert import convert
 from lightning_fp8.nn.recipe import Recipe
@@ -19,8 +22,10 @@ from lightning_fp8.strategies.fsdp import Fp8FSDPStrategy
 
 __all__ = [
     "ActivationCheckpointing",
+    "Audit",
     "CheckpointError",
     "Fp8FSDPStrategy",
+    "Fp8Monitor",
     "Fp8Precision",
     "Fp16DDPStrategy",
     "FusedLinears",
@@ -30,6 +35,7 @@ __all__ = [
     "Report",
     "ShardedCheckpointIO",
     "SharedMemoryCheckpointIO",
+    "audit",
     "cast_fp16",
     "checkpoint_activations",
     "consolidate",

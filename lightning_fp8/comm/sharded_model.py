@@ -14,7 +14,7 @@ from lightning_fp8.comm.lockstep import Lockstep
 from lightning_fp8.comm.manual_steps import ManualSteps
 from lightning_fp8.comm.sharding_options import Options
 from lightning_fp8.comm.units import Unit, in_backward
-from lightning_fp8.nn.report import Report
+from lightning_fp8.nn.conversion import Conversion
 
 # For torch's errors, which do not say what to do.
 _ADVICE = {
@@ -54,7 +54,7 @@ class ShardedModel:
         self.manual = ManualSteps(self)
         # Any that the user sharded too.
         self._sharding_modules = [m for m in root.module.modules() if isinstance(m, FSDPModule)]
-        self.is_open = False
+        self.is_open, self._announced = False, ""
         self._gathered_depth = 0
         self._called_directly: nn.Module | None = None
         for module in self._outside_blocks(model):
@@ -68,22 +68,31 @@ class ShardedModel:
         children = () if isinstance(module, FSDPModule) else module.children()
         return {module}.union(*map(self._outside_blocks, children))
 
-    def prepare(self, options: Options, report: Report) -> None:
+    def prepare(self, options: Options, conversion: Conversion) -> None:
         """Call this before each run, once the model is converted and on its device."""
         self._refusal = None if options.fp8_all_gather else "fp8_all_gather=False"
-        self._report, self._gathered_depth = report, 0
+        self._conversion, self._gathered_depth = conversion, 0
+        conversion.after_change = self._follow_conversion
         self.root.follow_moves()
         for block in self.blocks:
             block.module.set_reshard_after_forward(options.reshard_after_forward, recurse=False)
         for reduce_scatter in self._reduce_scatters:
             reduce_scatter.configure(options.fp16_gradients, options.scale)
-        self._shard_as_usual()
+        self._follow_conversion()
         params = self.model.named_parameters()
         self._storages = [(name, p, p.untyped_storage()) for name, p in params if p.ndim]
 
+    def _follow_conversion(self) -> None:
+        if not self._gathered_depth:  # or else it is done on leaving
+            self._shard_as_usual()
+            report = self._conversion.report
+            if report.converted and (summary := report.all_gather_summary()) != self._announced:
+                self._conversion.announce(summary)
+                self._announced = summary
+
     def _shard_as_usual(self) -> None:
         self._abandon_step()
-        self.all_gather.start(self.model, self._report, self._refusal)
+        self.all_gather.start(self.model, self._conversion.report, self._refusal)
 
     def _abandon_step(self) -> None:
         self.is_open, self._called_directly = False, None
@@ -122,6 +131,7 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
+        self._conversion.settle()
         self.all_gather.start_step()
         with self._recovering():
             yield

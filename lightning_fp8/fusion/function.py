@@ -31,8 +31,8 @@ class _Settings(NamedTuple):
     centred: bool
     activation: str | None
     carries: bool
-    # Each layer's `slots` and `ready`.
-    extras: tuple[tuple[Any, Any], ...]
+    # Each layer's `slots`, `ready` and `probe`.
+    extras: tuple[tuple[Any, Any, Any], ...]
 
 
 def run_fused(
@@ -54,7 +54,7 @@ def run_fused(
     dtype = products.output_dtype(x, layers[0].weight)
     weight, bias, eps, centred = (None, None, None, False) if norm is None else norm[1:]
     weight, bias = (None if each is None else each.contiguous() for each in (weight, bias))
-    extras = tuple((layer.slots, layer.ready) for layer in layers)
+    extras = tuple((layer.slots, layer.ready, layer.probe) for layer in layers)
     settings = _Settings(plan, dtype, eps, centred, activation, carries, extras)
     tensors = [_flat(x), None if addend is None else _flat(addend), weight, bias]
     for layer in layers:
@@ -127,12 +127,16 @@ def _forward(
         for index, extra in enumerate(settings.extras)
     ]
     needs, weight_state = _Needs.of(settings, flags), []
+    shared = layers[: needs.shared]
 
-    def cast(source: Source, maxima: Any, layer: Operands, transposed: bool) -> tuple[Any, ...]:
+    def cast(source: Source, maxima: Any, users: Any, transposed: bool) -> tuple[Any, ...]:
+        layer = users[0]
         measured, *layouts = fused_ops.cast_source(
             *source, *_wanted(plan.input, True, transposed), maxima, layer.slots.input, record,
             plan.power_of_two, None, plan.emulate,
         )  # fmt: skip
+        if layer.probe is not None:
+            layer.probe.see("input", layouts, source, [other.probe for other in users[1:]])
         return maxima if measured is None else measured, *layouts
 
     def product(fp8: Fp8, layer: Operands, saved: list[Any]) -> Tensor:
@@ -148,7 +152,7 @@ def _forward(
         return products.output_product(fp8, fp8_weight, layer.bias, rows, settings.dtype, plan)
 
     if settings.eps is None:
-        _, *layouts = cast(Source(x), None, layers[0], needs.shared_weights())
+        _, *layouts = cast(Source(x), None, shared, needs.shared_weights())
         saved = [None, None, None, None, None, None, *layouts[2:]]
     else:
         with_amax = plan.input.scaling == "tensor" and layers[0].slots.input is None
@@ -156,15 +160,15 @@ def _forward(
             x, addend, weight, bias, settings.eps, settings.centred, with_amax, plan.emulate
         )
         x = x if total is None else total
-        maxima, *layouts = cast(Source(x, None, mean, rstd, weight, bias), maxima, layers[0], False)
+        maxima, *layouts = cast(Source(x, None, mean, rstd, weight, bias), maxima, shared, False)
         saved = [x, mean, rstd, weight, bias, maxima, None, None]
-    outputs = [product(layouts[:2], layer, saved) for layer in layers[: needs.shared]]
+    outputs = [product(layouts[:2], layer, saved) for layer in shared]
 
     activation_state: list[Any] = [None] * 3
     if settings.activation is not None:
         gate, up = outputs[0], outputs[1] if needs.shared > 1 else None
         source = Source(gate, up, activation=settings.activation)
-        maxima, *layouts = cast(source, None, layers[-1], False)
+        maxima, *layouts = cast(source, None, layers[-1:], False)
         activation_state = [gate, up, maxima]
         outputs = [product(layouts[:2], layers[-1], saved + activation_state)]
     if settings.carries:
@@ -227,8 +231,8 @@ class _Backward:
     def _cast_gradient(self, index: int, grad: Tensor, plain: bool) -> tuple[Any, ...]:
         if self.needs.biases[index]:
             self.found[5 + 2 * index] = grad.sum(0, dtype=torch.float32)
-        slot, transposed = self.settings.extras[index][0].grad, self.needs.weights[index]
-        return products.quantize(grad, self.plan.grad, self.plan, slot, True, plain, transposed)[1:]
+        (slots, _, probe), layouts = self.settings.extras[index], (plain, self.needs.weights[index])
+        return products.quantize(grad, "grad", self.plan, slots.grad, probe, True, *layouts)[1:]
 
     def _weight_gradient(self, index: int, layouts: tuple[Any, ...], x_t: Fp8) -> None:
         if self.needs.weights[index]:
@@ -251,17 +255,22 @@ class _Backward:
         slots = [
             self.settings.extras[index][0].grad if index < last else None for index in range(2)
         ]
+        source = Source(gate, up, activation=self.settings.activation)
+        grad = self._input_gradient(last, layouts)
         outputs = fused_ops.cast_activation_gradients(
-            *Source(gate, up, activation=self.settings.activation),
-            self._input_gradient(last, layouts), *slots,
+            *source, grad, *slots,
             *_wanted(plan.grad, needs.input, needs.shared_weights()), any(needs.biases[:last]),
             *_wanted(plan.input, False, needs.weights[last]), maxima, plan.power_of_two,
             plan.emulate,
         )  # fmt: skip
-        self._weight_gradient(last, layouts, outputs[10:])
+        casts = [outputs[5 * index : 5 * index + 4] for index in range(last)]
         for index in range(last):
             self.found[5 + 2 * index] = outputs[4 + 5 * index]
-        return [outputs[5 * index : 5 * index + 4] for index in range(last)]
+            if (probe := self.settings.extras[index][2]) is not None:
+                probe.see_gradient_inside(casts[index], source, grad, index == 1)
+        del grad  # before the weight's gradient takes its own room
+        self._weight_gradient(last, layouts, outputs[10:])
+        return casts
 
     def _through_norm(self, source: Source, parts: list[Tensor], carried: Tensor | None) -> None:
         # The sum has the wider dtype of its two terms, and the kernel also writes the narrower.

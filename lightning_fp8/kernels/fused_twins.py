@@ -66,18 +66,22 @@ def cast_activation_gradients(
         layouts = twins.cast(Source(values), None, slot, True, wanted, power_of_two)[1:]
         return *layouts, values.sum(0) if with_sums else None
 
-    x, grad = source.x.float(), grad.float()
-    activated, up_outputs = twins.produce(Source(x, activation=source.activation)), (None,) * 5
-    outputs: tuple[Tensor | None, ...] = up_outputs
-    if source.up is not None:
-        outputs = cast(grad * activated, slots[1])
-        grad, activated = grad * source.up, activated.mul_(source.up)
+    source, grad = source._replace(x=source.x.float()), grad.float()
+    up = (None,) * 5 if source.up is None else cast(up_gradient(source, grad), slots[1])
+    result_layouts = twins.cast(source, result_maxima, None, False, result, power_of_two)
+    return *cast(gate_gradient(source, grad), slots[0]), *up, *result_layouts[3:]
+
+
+def gate_gradient(source: Source, grad: Tensor) -> Tensor:
+    """That of `source.x`, given that of `activation(x) * up`."""
+    x, grad = source.x.float(), grad.float() if source.up is None else grad.float() * source.up
     if source.activation == "silu":
-        grad = torch.ops.aten.silu_backward(grad, x)
-    else:
-        grad = torch.ops.aten.gelu_backward(grad, x, approximate=twins.GELUS[source.activation])
-    result_layouts = twins.cast(Source(activated), result_maxima, None, False, result, power_of_two)
-    return *cast(grad, slots[0]), *outputs, *result_layouts[3:]
+        return torch.ops.aten.silu_backward(grad, x)
+    return torch.ops.aten.gelu_backward(grad, x, approximate=twins.GELUS[source.activation])
+
+
+def up_gradient(source: Source, grad: Tensor) -> Tensor:
+    return twins.produce(source._replace(up=None)).mul_(grad)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:

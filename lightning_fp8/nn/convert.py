@@ -1,7 +1,7 @@
 """Converts a model's linear layers to fp8, in place."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -50,13 +50,27 @@ def convert(
     return convert_with(model, options, None if device is None else torch.device(device))
 
 
-def convert_with(model: nn.Module, options: Options, device: torch.device | None) -> Report:
+def judge_layers(
+    model: nn.Module, options: Options, device: torch.device | None
+) -> tuple[dict[str, str | None], bool]:
+    """Each layer's reason to stay in high precision or else None, and whether kernels will run."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}.")
+        raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}.")
     places = {device} if device else {param.device for param in model.parameters()}
     native = not options.emulate and any(sorted(map(devices.runs_kernels, places)))
     groups = layers_sharing_an_input(model) if options.fuse else []
-    reasons = select_layers(model, options.skip, options.min_width if native else 0, groups)
+    return select_layers(model, options.skip, options.min_width if native else 0, groups), native
+
+
+def convert_with(
+    model: nn.Module,
+    options: Options,
+    device: torch.device | None,
+    held_back: Mapping[str, str] | None = None,
+) -> Report:
+    """`held_back` gives more layers a reason to stay in high precision."""
+    reasons, native = judge_layers(model, options, device)
+    reasons = {name: why or (held_back or {}).get(name) for name, why in reasons.items()}
     compiled = blocks_to_compile(model) if options.compile else []
     chosen = {name: model.get_submodule(name) for name, why in reasons.items() if why is None}
     if options.recipe.history_length and device is None:
@@ -75,7 +89,7 @@ def convert_with(model: nn.Module, options: Options, device: torch.device | None
     compile_only(model, compiled)
     history = _history(layers, options)
     report = Report(list(layers), skipped, fused, unfused, options.recipe, not native, history)
-    if not layers:
+    if not (layers or held_back):
         why = f"\n{report}" if skipped else " The model has no nn.Linear or Conv1D layer."
         warnings.warn(f"No layer was converted to fp8.{why}", stacklevel=3)
     return report

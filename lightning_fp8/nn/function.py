@@ -7,19 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_fp8.nn import products
-from lightning_fp8.nn.products import Fp8Weight, Operands, Plan, Slots
+from lightning_fp8.nn.products import Fp8Weight, Operands, Plan, Probe, Slots
 
 
 def fp8_linear(x: Tensor, layer: Operands, plan: Plan) -> Tensor:
     """`F.linear` with fp8 products. The output has the dtype that `F.linear` would give it."""
-    weight, bias, slots, ready = layer
+    weight, bias, slots, ready, probe = layer
     products.check_features(x, weight)
     if x.numel() == 0:
         return F.linear(x, weight, bias)
     dtype = products.output_dtype(x, weight)
     flat = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled():
-        out = Fp8LinearFunction.apply(flat, weight, bias, plan, dtype, ready, *slots)
+        out = Fp8LinearFunction.apply(flat, weight, bias, plan, dtype, ready, probe, *slots)
     else:
         out = _forward(flat, layer, plan, dtype, False, False, False)[0]
     return products.unflatten(out, x)
@@ -40,18 +40,19 @@ class Fp8LinearFunction(torch.autograd.Function):
         plan: Plan,
         dtype: torch.dtype,
         ready: Fp8Weight | None,
+        probe: Probe | None,
         input_slot: Tensor | None,
         weight_slot: Tensor | None,
         grad_slot: Tensor | None,
     ) -> Tensor:
-        layer = Operands(weight, bias, Slots(input_slot, weight_slot, grad_slot), ready)
+        layer = Operands(weight, bias, Slots(input_slot, weight_slot, grad_slot), ready, probe)
         needs_x, needs_weight = ctx.needs_input_grad[:2]
         out, *saved = _forward(x, layer, plan, dtype, True, needs_x, needs_weight)
         ctx.save_for_backward(*saved, weight if needs_x and ready is None else None)
         ctx.ready = ready  # its storage is freed after forward, and filled again for backward
         # Not a saved tensor: hooks may copy those, and backward has to write to this very one.
         ctx.grad_slot = grad_slot
-        ctx.plan = plan
+        ctx.plan, ctx.probe = plan, probe
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         return out
 
@@ -61,10 +62,10 @@ class Fp8LinearFunction(torch.autograd.Function):
         x_t, x_scale_t, weight_maxima, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
-        plan, slot = ctx.plan, ctx.grad_slot
+        plan, slot, probe = ctx.plan, ctx.grad_slot, ctx.probe
         fp8_x = needs_x and plan.high_precision != "grad_input"
         fp8_weight = needs_weight and plan.high_precision != "grad_weight"
-        layouts = products.quantize(grad, plan.grad, plan, slot, True, fp8_x, fp8_weight)[1:]
+        layouts = products.quantize(grad, "grad", plan, slot, probe, True, fp8_x, fp8_weight)[1:]
 
         grad_x = grad_weight = grad_bias = None
         if fp8_x:
@@ -82,7 +83,7 @@ class Fp8LinearFunction(torch.autograd.Function):
             grad_weight = (grad.T @ x_t.T).to(weight_dtype)
         if needs_bias:
             grad_bias = grad.sum(0, dtype=torch.float32).to(bias_dtype)
-        return grad_x, grad_weight, grad_bias, None, None, None, None, None, None
+        return grad_x, grad_weight, grad_bias, None, None, None, None, None, None, None
 
 
 def _forward(
@@ -95,11 +96,11 @@ def _forward(
     needs_weight: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """The output, then what backward needs: the transposed input, its scale, the weight's amax."""
-    weight, bias, slots, _ = layer
+    weight, bias, slots, _, probe = layer
     fp8_output = plan.high_precision != "output"
     keep_fp8 = needs_weight and plan.high_precision != "grad_weight"
     _, a, a_scale, x_t, x_scale_t = products.quantize(
-        x, plan.input, plan, slots.input, record, fp8_output, keep_fp8
+        x, "input", plan, slots.input, probe, record, fp8_output, keep_fp8
     )
     if needs_weight and not keep_fp8:
         x_t = x.to(dtype).T

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_fp8.nn.function import fp8_linear
 from lightning_fp8.nn.history import STATE_VERSION, AmaxHistory, check_version
-from lightning_fp8.nn.products import NO_SLOTS, Fp8Weight, Operands, Plan, Slots
+from lightning_fp8.nn.products import NO_SLOTS, Fp8Weight, Operands, Plan, Probe, Slots
 from lightning_fp8.nn.recipe import Recipe
 
 
@@ -50,6 +50,7 @@ class Fp8Layer(nn.Module):
     fp8_slots: Slots
     # Set by sharding, to give the weight's stand-in for autograd and its gathered fp8 values.
     fp8_gathered: Callable[[], tuple[Tensor, Fp8Weight | None]] | None = None
+    fp8_probe: Probe | None = None
     _original_class: type[nn.Module]
     stores_transposed: bool
 
@@ -72,7 +73,9 @@ class Fp8Layer(nn.Module):
             if not torch.compiler.is_compiling():
                 self.fp8_history.move_to(weight.device)
             slots = self.fp8_slots
-        return Operands(weight, self.bias, slots, ready)
+        # Never read by the compiler, so that a monitor costs it no graph.
+        probe = None if torch.compiler.is_compiling() else self.fp8_probe
+        return Operands(weight, self.bias, slots, ready, probe)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.fp8_recipe}"]))
@@ -91,8 +94,8 @@ class Fp8Layer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "fp8_version": STATE_VERSION}
         state["fp8_emulate"] = state.pop("fp8_plan").emulate
-        state.pop("fp8_slots", None)
-        state.pop("fp8_gathered", None)
+        for name in ("fp8_slots", "fp8_gathered", "fp8_probe"):
+            state.pop(name, None)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

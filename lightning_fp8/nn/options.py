@@ -18,6 +18,7 @@ class Options:
     min_width: int
     fuse: bool
     compile: bool
+    keep_sensitive: float | None
 
     @classmethod
     def parse(
@@ -29,6 +30,7 @@ class Options:
         fuse: bool,
         compile: bool,
         recipe_changes: dict[str, Any],
+        keep_sensitive: float | None = None,
     ) -> "Options":
         globs = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
         if not all(isinstance(glob, str) for glob in globs):
@@ -38,6 +40,20 @@ class Options:
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
         if type(min_width) is not int or min_width < 0:
             raise ValueError(f"min_width must be an integer, 0 or more, not {min_width!r}.")
-        return cls(
-            resolve_recipe(recipe, **recipe_changes), globs, emulate, min_width, fuse, compile
+        recipe = resolve_recipe(recipe, **recipe_changes)
+        if keep_sensitive is not None:
+            check_budget("keep_sensitive", keep_sensitive, recipe)
+        return cls(recipe, globs, emulate, min_width, fuse, compile, keep_sensitive or None)
+
+
+def check_budget(name: str, share: float, recipe: Recipe) -> None:
+    if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share < 1:
+        raise ValueError(
+            f"{name} is a share of the linear layers' FLOPs, from 0 to under 1 such as 0.1, and "
+            f"not {share!r}."
+        )
+    if recipe.high_precision == "output":
+        raise ValueError(
+            "Sensitivity is that of the forward product, which high_precision='output' keeps out "
+            "of fp8 in every layer. Leave one of the two out."
         )

@@ -1,12 +1,13 @@
 """The three products of an fp8 linear layer, and the casts that feed them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_fp8.kernels import ops
-from lightning_fp8.kernels.layout import BLOCK_SCALINGS
+from lightning_fp8.kernels.layout import BLOCK_SCALINGS, Source
 from lightning_fp8.nn.recipe import Operand, Recipe
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -63,6 +64,18 @@ class Plan(NamedTuple):
         )
 
 
+class Probe(Protocol):
+    """Is shown each cast of one layer, while a monitor watches it."""
+
+    def see(self, operand: str, layouts: Any, source: Source, sharers: Sequence[Any] = ()) -> None:
+        """`sharers` are the probes of other layers that use this cast."""
+
+    def see_gathered_weight(self, weight: Fp8Weight) -> None: ...
+
+    def see_gradient_inside(self, layouts: Any, source: Source, grad: Tensor, is_up: bool) -> None:
+        """That of the `x` or the `up` of an activation whose result has the gradient `grad`."""
+
+
 class Operands(NamedTuple):
     """What one layer brings to a call. With `ready`, `weight` is not read but gets the gradient."""
 
@@ -70,6 +83,7 @@ class Operands(NamedTuple):
     bias: Tensor | None
     slots: Slots
     ready: Fp8Weight | None
+    probe: Probe | None = None
 
 
 def output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
@@ -113,8 +127,11 @@ def refuse_second_derivative() -> None:
 def cast_weight(layer: Operands, plan: Plan, record: bool) -> tuple[Any, ...]:
     """The maxima that backward needs to cast it again, then its data and scale."""
     if layer.ready is not None:
+        if layer.probe is not None:
+            layer.probe.see_gathered_weight(layer.ready)
         return None, *layer.ready.layout(False, None, plan.emulate)
-    return quantize(layer.weight, plan.weight, plan, layer.slots.weight, record, True, False)[:3]
+    slot = layer.slots.weight
+    return quantize(layer.weight, "weight", plan, slot, layer.probe, record, True, False)[:3]
 
 
 def output_product(
@@ -168,20 +185,24 @@ def maxima_of(x: Tensor, operand: Operand, plan: Plan) -> Tensor | None:
 
 def quantize(
     x: Tensor,
-    operand: Operand,
+    name: str,
     plan: Plan,
     slot: Tensor | None,
+    probe: Probe | None,
     record: bool,
     plain: bool,
     transposed: bool,
 ) -> tuple[Any, ...]:
-    """The maxima of `x`, then its layouts."""
+    """The maxima of `x`, which is the operand `name`, and then its layouts."""
     if not (plain or transposed):
         return None, None, None, None, None
-    options = plan.power_of_two, plain, transposed
+    operand, options = getattr(plan, name), (plan.power_of_two, plain, transposed)
+    cast: tuple[Any, ...]
     if slot is not None:
-        return ops.cast_delayed(x, slot, record, operand.dtype, *options, plan.emulate)
-    maxima = maxima_of(x, operand, plan)
-    return maxima, *ops.cast(
-        x, maxima, operand.dtype, operand.scaling, *options, None, plan.emulate
-    )
+        cast = ops.cast_delayed(x, slot, record, operand.dtype, *options, plan.emulate)
+    else:
+        maxima, form = maxima_of(x, operand, plan), (operand.dtype, operand.scaling)
+        cast = maxima, *ops.cast(x, maxima, *form, *options, None, plan.emulate)
+    if probe is not None:
+        probe.see(name, cast[1:], Source(x))
+    return cast

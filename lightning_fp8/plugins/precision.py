@@ -1,11 +1,10 @@
 """The Lightning precision plugin."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import HalfPrecision, Precision
 from lightning.pytorch.utilities import rank_zero_info
@@ -14,8 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_fp8.nn.convert import convert_with
-from lightning_fp8.nn.history import AmaxHistory
+from lightning_fp8.nn.conversion import Conversion
 from lightning_fp8.nn.options import MIN_WIDTH, Options
 from lightning_fp8.nn.recipe import Recipe
 from lightning_fp8.nn.report import Report
@@ -29,6 +27,8 @@ class Fp8Precision(Precision):
 
     Args:
         precision: "bf16-mixed" keeps fp32 master weights; "bf16-true" casts the model to bf16.
+        keep_sensitive: Audits the first training batches, which run in bf16, and then leaves the
+            most sensitive layers in bf16, up to this share of the linear FLOPs.
 
     The other arguments are those of `convert`. Once a run has started, `report` says which layers
     run in fp8.
@@ -40,6 +40,7 @@ class Fp8Precision(Precision):
         skip: str | Iterable[str] = (),
         *,
         precision: Literal["bf16-mixed", "bf16-true"] = "bf16-mixed",
+        keep_sensitive: float | None = None,
         emulate: bool = False,
         min_width: int = MIN_WIDTH,
         fuse: bool = True,
@@ -50,17 +51,20 @@ class Fp8Precision(Precision):
         if precision not in PRECISIONS:
             raise ValueError(f"Unknown precision {precision!r}. Choose from {PRECISIONS}.")
         self.options = Options.parse(
-            recipe, skip, emulate, min_width, fuse, compile, recipe_changes
+            recipe, skip, emulate, min_width, fuse, compile, recipe_changes, keep_sensitive
         )
         self.precision = precision
-        self.report: Report | None = None
+        self.conversion: Conversion | None = None
         self._casts = HalfPrecision("bf16-true") if precision == "bf16-true" else Precision()
         self._device_type = "cpu"
         self._masters: MasterWeights | None = None
 
     @property
-    def _history(self) -> AmaxHistory | None:
-        return None if self.report is None else self.report.history
+    def report(self) -> Report | None:
+        return None if self.conversion is None else self.conversion.report
+
+    def _running(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.conversion is None else self.conversion.running()
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
@@ -71,11 +75,10 @@ class Fp8Precision(Precision):
             )
         device = module.trainer.strategy.root_device
         self._device_type = device.type
-        earlier, self.report = self.report, convert_with(module, self.options, device)
-        if self.report != earlier and self.report.converted:
-            rank_zero_info(str(self.report))
-        if self._history is not None and module.trainer.world_size > 1:
-            self._history.process_group = dist.group.WORLD
+        is_shared = module.trainer.world_size > 1
+        self.conversion = Conversion(
+            module, self.options, device, is_shared, rank_zero_info, self.report
+        )
         if self.precision == "bf16-mixed":
             self._masters = MasterWeights(module)
         return self._casts.convert_module(module)
@@ -84,9 +87,14 @@ class Fp8Precision(Precision):
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
-        if self._history is not None:
-            self._history.optimizers = optimizers
+        if self.conversion is not None:
+            self.conversion.follow(optimizers)
         return model, optimizers, lr_schedulers
+
+    @override
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        with self._running():
+            super().backward(*args, **kwargs)
 
     @override
     def post_backward(self, tensor: Tensor, module: Any) -> Tensor:
@@ -110,7 +118,14 @@ class Fp8Precision(Precision):
         return self._casts.module_init_context()
 
     @override
-    def forward_context(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        if self.conversion is not None:
+            self.conversion.settle()
+        with self._running(), self._casting():
+            yield
+
+    def _casting(self) -> AbstractContextManager[Any]:
         if self.precision == "bf16-true":
             return self._casts.forward_context()
         # A cached bf16 weight would go stale when manual optimisation steps inside this context.
@@ -127,15 +142,15 @@ class Fp8Precision(Precision):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._history is None else {"amax_history": self._history.state_dict()}
+        return {} if self.conversion is None else self.conversion.state_dict()
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._history is not None and "amax_history" in state_dict:
-            self._history.load_state_dict(state_dict["amax_history"])
+        if self.conversion is not None:
+            self.conversion.load_state_dict(state_dict)
 
     @override
     def teardown(self) -> None:
         self._masters = None
-        if self._history is not None:
-            self._history.process_group = self._history.optimizers = None
+        if self.conversion is not None:
+            self.conversion.close()

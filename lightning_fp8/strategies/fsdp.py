@@ -14,7 +14,6 @@ from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -83,7 +82,6 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             save_distributed_checkpoint=save_distributed_checkpoint,
         )
         self._evaluation = contextlib.ExitStack()
-        self._announced = ""
         self._sharded_model: ShardedModel | None = None
 
     @property
@@ -198,11 +196,8 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             device = self.root_device
             self._sharded_model = shard(module, self._mesh, device, self.options, to_be_loaded)
             self.model_to_device()
-        assert plugin.report is not None
-        self._sharded.prepare(self.options, plugin.report)
-        if (summary := plugin.report.all_gather_summary()) != self._announced:
-            rank_zero_info(summary)
-            self._announced = summary
+        assert plugin.conversion is not None
+        self._sharded.prepare(self.options, plugin.conversion)
 
     @override
     def model_to_device(self) -> None:
