@@ -1,5 +1,6 @@
 """fp8 training for PyTorch Lightning. Importing this package registers its strategies."""
 
+from lightning_fp8 import fabric
 from lightning_fp8.callbacks.activation_checkpointing import ActivationCheckpointing
 from lightning_fp8.callbacks.monitor import Fp8Monitor
 from lightning_fp8.checkpoint.files import CheckpointError
@@ -40,5 +41,6 @@ __all__ = [
     "checkpoint_activations",
     "consolidate",
     "convert",
+    "fabric",
     "register_fp16_hook",
 ]

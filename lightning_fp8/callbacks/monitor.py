@@ -1,8 +1,12 @@
 """The Lightning callback that logs fp8's health."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
 from typing_extensions import override
 
 from lightning_fp8.health.monitor import Monitor
@@ -26,6 +30,31 @@ class Fp8Monitor(Callback):
         self._monitor = Monitor(every_n_steps, min_snr_db, max_flushed)
         self.latest: Figures = {}
 
+    @contextlib.contextmanager
+    def watching(self, model: nn.Module, step: int) -> Iterator[dict[str, float]]:
+        """For your own loop: every rank puts it around a batch's forward and backward.
+
+        It gives a dict, which holds the figures to log once a measured batch has ended.
+        """
+        metrics: dict[str, float] = {}
+        self._monitor.start_batch(model, step)
+        try:
+            yield metrics
+        except BaseException:
+            self._stop()
+            raise
+        metrics |= self._end_batch(next(model.parameters()).device)
+
+    def _end_batch(self, device: torch.device) -> dict[str, float]:
+        figures = self._monitor.end_batch(device)
+        self.latest = figures or self.latest
+        return {
+            f"fp8/{name}/{operand}_{figure}": value
+            for name, operands in figures.items()
+            for operand, found in operands.items()
+            for figure, value in found.items()
+        }
+
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if sum(isinstance(c, Fp8Monitor) for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
@@ -43,14 +72,7 @@ class Fp8Monitor(Callback):
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if figures := self._monitor.end_batch(trainer.strategy.root_device):
-            self.latest = figures
-            metrics = {
-                f"fp8/{name}/{operand}_{figure}": value
-                for name, operands in figures.items()
-                for operand, found in operands.items()
-                for figure, value in found.items()
-            }
+        if metrics := self._end_batch(trainer.strategy.root_device):
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, _logged_step(trainer))
 

@@ -12,8 +12,8 @@ from torch import Tensor, UntypedStorage
 
 from lightning_fp8.checkpoint import files, peers, writer
 from lightning_fp8.checkpoint.arena import check_room
+from lightning_fp8.checkpoint.bundles import Share, report_failure
 from lightning_fp8.checkpoint.files import CheckpointError, Location
-from lightning_fp8.checkpoint.folders import Part, report_failure
 from lightning_fp8.checkpoint.jobs import Job, JobQueue, failure_message
 from lightning_fp8.checkpoint.pickling import host_bytes, split
 from lightning_fp8.checkpoint.sharded import Shards
@@ -117,7 +117,7 @@ class Checkpointer:
 
 
 @contextlib.contextmanager
-def _telling_rank_zero(location: Location, part: Part | None) -> Iterator[None]:
+def _telling_rank_zero(location: Location, part: Share | None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
@@ -126,7 +126,7 @@ def _telling_rank_zero(location: Location, part: Part | None) -> Iterator[None]:
         raise
 
 
-def _watch(job: Job, part: Part) -> None:
+def _watch(job: Job, part: Share) -> None:
     if job.answer(block=True) == b"":
         report_failure(job.location, part, "its writer process died")
 
@@ -139,7 +139,7 @@ def write_now(state: Any, location: Location) -> None:
         raise CheckpointError(failure_message(location, True, files.describe(error))) from error
 
 
-def _sources_and_part(state: Any) -> tuple[list[UntypedStorage], Part | None]:
+def _sources_and_part(state: Any) -> tuple[list[UntypedStorage], Share | None]:
     return state if isinstance(state, Shards) else (split(state), None)
 
 

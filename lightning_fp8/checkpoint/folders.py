@@ -69,7 +69,7 @@ def report_failure(location: Location, part: Part, cause: str) -> None:
 def _staging(location: Location, part: Part) -> Location:
     if location.fs is not None:  # with no rename, the metadata alone marks a checkpoint as whole
         return location
-    return Location(str(Path(location.path).with_name(part.staging_name)))
+    return Location(str(Path(location.path).parent / part.staging_name))
 
 
 def _check_name_is_ours(location: Location) -> None:

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_fp8.checkpoint import files, writer
+from lightning_fp8.checkpoint.bundles import Share
 from lightning_fp8.checkpoint.files import CheckpointError, Location
-from lightning_fp8.checkpoint.folders import Part
 from lightning_fp8.checkpoint.memory import anonymous_file
 
 MAX_JOBS = 32
@@ -129,7 +129,7 @@ class JobQueue:
         return self._writer
 
     def submit(
-        self, location: Location, staged: Staged | None = None, part: Part | None = None
+        self, location: Location, staged: Staged | None = None, part: Share | None = None
     ) -> Job:
         """A save of `staged`, or else a removal."""
         if len(self.jobs) >= MAX_JOBS:
@@ -142,7 +142,7 @@ class JobQueue:
                 self.wait()  # a new writer would not know which saves the dead one lost
             return self._send(location, staged, part)
 
-    def _send(self, location: Location, staged: Staged | None, part: Part | None) -> Job:
+    def _send(self, location: Location, staged: Staged | None, part: Share | None) -> Job:
         process, requests = self.start_writer()
         remote = None
         if location.fs is not None:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 from typing import IO, Any
 
 import torch
@@ -23,12 +24,18 @@ def load_verified(location: Location, **load_options: Any) -> Any:
 
 
 def load_file(file: IO[bytes], location: Location, **load_options: Any) -> Any:
+    verify(file, location)
+    file.seek(0)
+    return torch.load(file, **load_options)
+
+
+def verify(
+    file: IO[bytes], location: Location, check: Callable[[IO[bytes]], None] = verify_archive
+) -> None:
     try:
-        verify_archive(file)
+        check(file)
     except Exception as error:  # damaged headers make zipfile raise many kinds
         raise CheckpointError(
             f"Checkpoint {location.path} is damaged or incomplete ({describe(error)}). "
             "Load another copy or an earlier checkpoint."
         ) from error
-    file.seek(0)
-    return torch.load(file, **load_options)

@@ -20,12 +20,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from lightning_fp8.checkpoint import files, folders
 from lightning_fp8.checkpoint.archive import fixed_size
+from lightning_fp8.checkpoint.bundles import Share
 from lightning_fp8.checkpoint.files import CheckpointError, Location
 from lightning_fp8.checkpoint.pickling import host_bytes, split, storage_of_bytes
 from lightning_fp8.comm import ranks
@@ -68,7 +70,7 @@ class Shards(NamedTuple):
     """What one rank writes, in the order that `folders.write_part` takes."""
 
     sources: list[UntypedStorage]
-    part: folders.Part
+    part: Share
 
 
 class _Piece(NamedTuple):
@@ -99,9 +101,9 @@ class _Tensors:
     """Takes the shards and the whole `state_dict` out of a checkpoint."""
 
     def __init__(self) -> None:
-        self.by_key: dict[str, Tensor] = {}
+        self.by_key: dict[str, Any] = {}
         # Each place's name, its path, and its tensor's key. Tied weights have several.
-        self.places: dict[str, tuple[Place, str]] = {}
+        self.places: dict[str, tuple[tuple, str]] = {}
         self._keys: dict[int, str] = {}
 
     def take(self, place: Place, value: Any) -> Any:
@@ -119,19 +121,35 @@ class _Tensors:
 
 def lay_out(checkpoint: dict[str, Any], location: Location) -> Shards:
     """All ranks must call it."""
-    tensors, rank = _Tensors(), dist.get_rank()
+    tensors = _Tensors()
     rest = map_values({k: v for k, v in checkpoint.items() if k != _MARK}, tensors.take)
+    if dist.get_rank() == 0 and location.fs is None:
+        files.remove_stale_files(Path(location.path).parent)
+    return _lay_out(tensors, rest)
+
+
+def lay_out_for_torch(state: dict[str, Any]) -> Shards:
+    """Like `lay_out`, but with every value where torch's own loader looks for it."""
+    tensors = _Tensors()
+    tensors.by_key, paths = flatten_state_dict(state)
+    tensors.places = {key: (path, key) for key, path in paths.items()}
+    return _lay_out(tensors, None)
+
+
+def _lay_out(tensors: _Tensors, rest: Any) -> Shards:
+    rank = dist.get_rank()
     sources: list[UntypedStorage] = []
     pieces = []
     # The shards come first, since only for those are the ranks sure to count alike.
     sharded = sorted(key for key, tensor in tensors.by_key.items() if isinstance(tensor, DTensor))
     for index, key in enumerate([*sharded, *sorted(tensors.by_key.keys() - sharded)]):
         if (own := _own_piece(tensors.by_key[key], index)) is not None:
-            storage, pickled = split(own[0])
+            *storages, pickled = split(own[0])
+            (storage,) = storages or [storage_of_bytes([b"0"])]  # a plain value has none
             sources += pickled, storage
             size = fixed_size(pickled.nbytes() + storage.nbytes())
-            pieces.append(_Piece(key, own[1], tuple(own[0].shape), size))
-    forms = {key: (tuple(t.shape), str(t.dtype), _is_split(t)) for key, t in tensors.by_key.items()}
+            pieces.append(_Piece(key, own[1], _form(own[0])[0], size))
+    forms = {key: _form(value) for key, value in tensors.by_key.items()}
     own_layout = _digest((pieces, forms, tensors.places))
     names = files.temporary_name(), secrets.token_hex(len(_NO_TOKEN) // 2), list(_descriptions)
     by_rank = ranks.from_every_rank(
@@ -153,8 +171,6 @@ def lay_out(checkpoint: dict[str, Any], location: Location) -> Shards:
             _descriptions[layout] = _describe(tensors, forms, all_pieces)
     if rank == 0:
         sources += _rank_zero_sources(rest, token, *_descriptions[layout])
-        if location.fs is None:
-            files.remove_stale_files(Path(location.path).parent)
     slots = [piece.size for piece in pieces]
     part = folders.Part(staging_name, token, rank, len(by_rank), slots, ranks.PATIENCE_SECONDS)
     return Shards(sources, part)
@@ -169,6 +185,12 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
+def _form(value: Any) -> tuple[tuple[int, ...], str, bool]:
+    if isinstance(value, Tensor):
+        return tuple(value.shape), str(value.dtype), _is_split(value)
+    return (), "pickle", False
+
+
 def _is_split(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and not all(
         placement.is_replicate() or placement.is_partial() for placement in tensor.placements
@@ -178,8 +200,10 @@ def _is_split(tensor: Tensor) -> bool:
 _shape_and_corner = functools.lru_cache(maxsize=1024)(compute_local_shape_and_global_offset)
 
 
-def _own_piece(tensor: Tensor, index: int) -> tuple[Tensor, tuple[int, ...]] | None:
+def _own_piece(tensor: Any, index: int) -> tuple[Any, tuple[int, ...]] | None:
     """What this rank writes of `tensor`, and where that starts. Replicas take turns."""
+    if not isinstance(tensor, Tensor):
+        return None if dist.get_rank() else (tensor, ())
     if isinstance(tensor, DTensor):
         mesh, placements = tensor.device_mesh, tensor.placements
         if any(placement.is_partial() for placement in placements):
@@ -210,13 +234,17 @@ def _describe(
         for piece in pieces:
             chunks[piece.key].append((rank, offset, piece.size, piece.corner, piece.shape))
             offset += piece.size
-    for key, tensor in tensors.by_key.items():
-        if sum(math.prod(shape) for *_, shape in chunks[key]) != tensor.numel():
+    for key, (whole_shape, *_) in forms.items():
+        if sum(math.prod(shape) for *_, shape in chunks[key]) != math.prod(whole_shape):
             raise CheckpointError(f"The ranks' shards of {key} do not make up the whole tensor.")
     described: dict[str, Any] = {}
     stored, file_names = {}, [folders.shards_name(r, _NO_TOKEN) for r in range(len(all_pieces))]
     for name, (_, key) in tensors.places.items():
         tensor, boxes = tensors.by_key[key], []
+        if not isinstance(tensor, Tensor):
+            described[name] = dcp.BytesStorageMetadata()
+            stored[dcp.MetadataIndex(name)] = _StorageInfo(file_names[0], *chunks[key][0][1:3])
+            continue
         for index, (rank, offset, size, corner, shape) in enumerate(chunks[key]):
             boxes.append(dcp.ChunkStorageMetadata(torch.Size(corner), torch.Size(shape)))
             stored[dcp.MetadataIndex(name, corner, index)] = _StorageInfo(

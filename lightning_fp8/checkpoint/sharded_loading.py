@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from lightning_fp8.checkpoint import folders
 from lightning_fp8.checkpoint.checkpointer import write_now
 from lightning_fp8.checkpoint.files import METADATA, CheckpointError, Location, describe
-from lightning_fp8.checkpoint.loading import load_file, load_verified
+from lightning_fp8.checkpoint.loading import load_file, load_verified, verify
 from lightning_fp8.checkpoint.sharded import PLACEHOLDER, VERSION, map_values
 from lightning_fp8.kernels.layout import ceil_div
 from lightning_fp8.nn.history import check_version
@@ -61,11 +61,25 @@ def load_sharded(folder: Location, weights_only: bool | None) -> Any:
     )
 
 
-def _load(folder: Location, token: str, mesh: DeviceMesh | None, weights_only: bool | None) -> Any:
+def _rest_and_index(folder: Location, token: str, weights_only: bool | None) -> tuple[Any, Any]:
     rest_file = folder.child(folders.rest_name(token))
     rest = load_verified(rest_file, map_location="cpu", weights_only=weights_only)
     check_version(rest["version"], VERSION)
-    index = json.loads(bytes(rest["index"].numpy()))
+    return rest, json.loads(bytes(rest["index"].numpy()))
+
+
+def verify_shards(folder: Location, turn: int, turns: int) -> None:
+    """Checks this rank's share of the files, if the folder is ours and so has checksums."""
+    if token := folders.token_of(folder):
+        for *_, chunks in _rest_and_index(folder, token, True)[1].values():
+            for rank, offset, size, *_ in chunks:
+                if rank % turns == turn:
+                    file = folder.child(folders.shards_name(rank, token))
+                    verify(io.BytesIO(file.read(offset, size)), file)
+
+
+def _load(folder: Location, token: str, mesh: DeviceMesh | None, weights_only: bool | None) -> Any:
+    rest, index = _rest_and_index(folder, token, weights_only)
 
     @functools.cache  # so that tied weights stay one tensor
     def read(key: str) -> Tensor:

@@ -17,7 +17,8 @@ from typing import NamedTuple, TypeVar
 
 from lightning_fp8.checkpoint import files
 from lightning_fp8.checkpoint.archive import write_archive
-from lightning_fp8.checkpoint.folders import Part, report_failure, write_part
+from lightning_fp8.checkpoint.bundles import Bundle, Share, report_failure, write_bundle
+from lightning_fp8.checkpoint.folders import write_part
 
 GO, DONE = b"go", b"done"
 MAX_ANSWER = 4096
@@ -32,7 +33,7 @@ class Request(NamedTuple):
     remote: tuple[list[str], dict[str, str], bytes] | None
     # What `write` takes, or None to remove the file.
     spans: list[Span] | None
-    part: Part | None
+    part: Share | None
     # The trainer moves this on when it has reported a failure.
     generation: int
 
@@ -91,16 +92,18 @@ def _locate(request: Request) -> files.Location:
     return files.Location(request.path, fs)
 
 
-def _save(location: files.Location, spans: list[Span], part: Part | None, arena: int) -> None:
+def _save(location: files.Location, spans: list[Span], part: Share | None, arena: int) -> None:
     memory = memoryview(mmap.mmap(arena, 0, prot=mmap.PROT_READ))
     write(location, part, spans, lambda span: memory[span[0] : sum(span)])
 
 
 def write(
-    location: files.Location, part: Part | None, sources: list[T], view: Callable[[T], memoryview]
+    location: files.Location, part: Share | None, sources: list[T], view: Callable[[T], memoryview]
 ) -> None:
     """Writes a rank's part of a folder, or else a file from its storages and then its pickle."""
-    if part is not None:
+    if isinstance(part, Bundle):
+        write_bundle(location, part, map(view, sources))
+    elif part is not None:
         write_part(location, part, map(view, sources))
     else:
         with files.replacing(location) as file:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_fp8.comm.units import Unit
 from lightning_fp8.kernels import fp16
+from lightning_fp8.nn.choices import check_flags
 
 _FP32_MAX = torch.finfo(torch.float32).max
 _MAX_SCALE_EXPONENT = 100  # so that its inverse, over the world size, is a normal float
@@ -67,8 +68,7 @@ def register_fp16_hook(model: DistributedDataParallel, scale: bool = True) -> No
 
 
 def check_scale(scale: bool) -> bool:
-    if not isinstance(scale, bool):
-        raise TypeError(f"scale must be True or False, not {scale!r}.")
+    check_flags(scale=scale)
     return scale
 
 

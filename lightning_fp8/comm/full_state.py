@@ -75,13 +75,15 @@ def shard_optimizer_state(state: dict[str, Any], optimizer: Optimizer) -> dict[s
 
 def _gather(value: Any) -> Any:
     if isinstance(value, DTensor):
-        whole = _whole(value).detach()
+        joined = whole(value).detach()
         # A copy, since the gathered tensor can be a view of a padded one, or the live shard.
-        return (whole if dist.get_rank() == 0 else whole.new_empty(0)).to("cpu", copy=True)
+        return (joined if dist.get_rank() == 0 else joined.new_empty(0)).to("cpu", copy=True)
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _whole(value: DTensor) -> Tensor:
+def whole(value: Tensor) -> Tensor:
+    if not isinstance(value, DTensor):
+        return value
     return cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
 
 
@@ -93,7 +95,7 @@ def _shard_like(value: Any, target: Any) -> Any:
             and value.placements == target.placements
         ):
             return value
-        value = _whole(value)
+        value = whole(value)
     if not (isinstance(target, DTensor) and isinstance(value, Tensor) and value.ndim):
         return value
     mesh = target.device_mesh

@@ -1,6 +1,7 @@
 """Runs a sharded model: decides when the parameters outside its blocks are gathered."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -55,6 +56,8 @@ class ShardedModel:
         # Any that the user sharded too.
         self._sharding_modules = [m for m in root.module.modules() if isinstance(m, FSDPModule)]
         self.is_open, self._announced = False, ""
+        # Whether calling the model is how it is trained, so that a backward is to follow.
+        self.serves_a_loop = False
         self._gathered_depth = 0
         self._called_directly: nn.Module | None = None
         for module in self._outside_blocks(model):
@@ -72,7 +75,7 @@ class ShardedModel:
         """Call this before each run, once the model is converted and on its device."""
         self._refusal = None if options.fp8_all_gather else "fp8_all_gather=False"
         self._conversion, self._gathered_depth = conversion, 0
-        conversion.after_change = self._follow_conversion
+        conversion.after_change = weakref.WeakMethod(self._follow_conversion)
         self.root.follow_moves()
         for block in self.blocks:
             block.module.set_reshard_after_forward(options.reshard_after_forward, recurse=False)
@@ -233,4 +236,5 @@ class ShardedModel:
         if module is self._called_directly:
             self._called_directly = None
             self.close(output)
-            self.reshard()
+            if not (self.serves_a_loop and torch.is_grad_enabled()):
+                self.reshard()

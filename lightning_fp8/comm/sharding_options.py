@@ -2,24 +2,26 @@
 
 from dataclasses import dataclass, fields
 
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from lightning_fp8.nn.choices import check_flags
 from lightning_fp8.nn.patterns import Pattern
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    blocks: tuple[Pattern, ...]
-    shard_size: int | None
-    reshard_after_forward: bool
-    cpu_offload: bool
-    fp8_all_gather: bool
-    fp16_gradients: bool
-    scale: bool
-    save_distributed_checkpoint: bool
+    blocks: tuple[Pattern, ...] = ()
+    shard_size: int | None = None
+    reshard_after_forward: bool = True
+    cpu_offload: bool = False
+    fp8_all_gather: bool = True
+    fp16_gradients: bool = False
+    scale: bool = True
+    save_distributed_checkpoint: bool = False
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
-                raise TypeError(f"{field.name} must be True or False, not {value!r}.")
+        check_flags(**{f.name: getattr(self, f.name) for f in fields(self) if f.type is bool})
         size = self.shard_size
         if size is not None and (type(size) is not int or size < 1):
             raise ValueError(f"shard_size must be a number of ranks, 1 or more, not {size!r}.")
@@ -35,3 +37,15 @@ class Options:
                 "Pass the number of devices in a node, or leave it out to shard over all."
             )
         return world_size // size, size
+
+    def mesh(self, device_type: str) -> DeviceMesh:
+        """All ranks must call it."""
+        shape = self.mesh_shape(dist.get_world_size())
+        if shape[0] == 1:
+            return init_device_mesh(device_type, shape[1:], mesh_dim_names=("data_parallel",))
+        return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
+
+    def backend(self, device_type: str) -> str | None:
+        """What the process group needs, if not the default."""
+        # Clipping and saving send the shards from where they are.
+        return "cuda:nccl,cpu:gloo" if self.cpu_offload and device_type == "cuda" else None

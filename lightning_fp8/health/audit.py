@@ -44,7 +44,7 @@ def audit(
         loss_fn: `loss_fn(model, batch)` gives the loss.
         budget: The share of the fp8 layers' FLOPs that the result's `skip` may leave out.
     """
-    options = Options.parse(recipe, skip, emulate, min_width, True, False, recipe_changes)
+    options = Options.parse(recipe, skip, emulate, min_width, **recipe_changes)
     check_budget("budget", budget, options.recipe)
     layers = _layers_to_audit(model, options)
     if isinstance(batches, Mapping):

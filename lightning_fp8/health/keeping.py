@@ -41,13 +41,14 @@ class Keeper:
         self.load_state_dict(dict(self._state))
 
     @contextlib.contextmanager
-    def auditing(self) -> Iterator[None]:
+    def auditing(self, is_backward: bool) -> Iterator[None]:
+        """Each backward counts as a batch, so a model that gets no gradient is done as well."""
         if self._state["kept"] is not None:
             yield
             return
         with self._sensitivity.measuring():
             yield
-        if self._sensitivity.has_scores:
+        if is_backward or self._sensitivity.has_scores:
             self._add_batch()
 
     def _add_batch(self) -> None:

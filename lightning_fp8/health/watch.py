@@ -51,9 +51,8 @@ class Watch:
         places = [(name, operand) for name in self.layers for operand in OPERANDS]
         unseen = torch.zeros(statistics.TALLY_SIZE, dtype=torch.float64, device=device)
         unseen[0] = -1
-        table = torch.stack(
-            [statistics.merged(torch.stack(tallies.get(place, [unseen]))) for place in places]
-        )
+        rows = (statistics.merged(torch.stack(tallies.get(place, [unseen]))) for place in places)
+        table = torch.stack([row.to(device) for row in rows])
         if dist.is_initialized():
             by_rank = [torch.empty_like(table) for _ in range(dist.get_world_size())]
             dist.all_gather(by_rank, table)

@@ -38,7 +38,7 @@ class Conversion:
         self._model: Callable[[], Any] = weakref.ref(model)
         self._group = dist.group.WORLD if is_shared else None
         self._optimizers: list[Optimizer] | None = None
-        self.after_change: Callable[[], None] | None = None
+        self.after_change: weakref.WeakMethod | None = None
         self._keeper: Keeper | None = None
         if options.keep_sensitive is not None:
             reasons = judge_layers(model, options, device)[0]
@@ -63,16 +63,16 @@ class Conversion:
         """Puts the audit's choice into effect, once there is one. Call it between steps."""
         if self._keeper is not None and self._keeper.held_back is not self._held_back:
             self._convert(self.report)
-            if self.after_change is not None:
-                self.after_change()
+            if self.after_change is not None and (follow_change := self.after_change()):
+                follow_change()
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, is_backward: bool = False) -> Iterator[None]:
         """Put it around each forward and each backward."""
-        if self._keeper is None or torch.compiler.is_compiling():
+        if self._keeper is None:
             yield
         else:
-            with self._keeper.auditing():
+            with self._keeper.auditing(is_backward):
                 yield
 
     def state_dict(self) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def convert(
         device: Where the model will run, if its parameters are not there yet.
         **recipe_changes: Fields of `Recipe` to change, such as `grad_format="e5m2"`.
     """
-    options = Options.parse(recipe, skip, emulate, min_width, fuse, compile, recipe_changes)
+    if "keep_sensitive" in recipe_changes:
+        raise TypeError("keep_sensitive needs a run to audit. Pass skip=audit(...).skip instead.")
+    options = Options.parse(recipe, skip, emulate, min_width, fuse, compile, None, **recipe_changes)
     return convert_with(model, options, None if device is None else torch.device(device))
 
 

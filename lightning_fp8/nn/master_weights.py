@@ -1,5 +1,7 @@
 """Gives a model that was loaded in 16 bits its fp32 master weights."""
 
+import weakref
+
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +28,26 @@ def upcast_to_fp32(model: nn.Module, frozen_too: bool) -> dict[str, torch.dtype]
         *model.named_buffers(remove_duplicate=False),
     )
     return {name: changed[tensor] for name, tensor in named if tensor in changed}
+
+
+class FrozenHalves:
+    """The parameters that an upcast left in 16 bits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._names = [name for name, p in model.named_parameters() if p.dtype in HALF_DTYPES]
+
+    def check(self) -> None:
+        if not self._names or (model := self._model()) is None:
+            return
+        params = dict(model.named_parameters())
+        for name in self._names:
+            if name in params and params[name].requires_grad and params[name].dtype in HALF_DTYPES:
+                raise RuntimeError(
+                    f"Parameter {name!r} was unfrozen during the run, but it is in 16 bits, which "
+                    "would round its updates away. Load the model in float32, or call .float() on "
+                    "the parts that will be unfrozen."
+                )
 
 
 def copies_held_by(holder: object, model: nn.Module) -> list[nn.Module]:

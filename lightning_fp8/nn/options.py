@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_fp8.nn.choices import check_flags
 from lightning_fp8.nn.recipe import Recipe, resolve_recipe
 
 # An estimate of where fp8 saves more than its casts cost; see docs/benchmarks.md.
@@ -23,21 +24,19 @@ class Options:
     @classmethod
     def parse(
         cls,
-        recipe: str | Recipe,
-        skip: str | Iterable[str],
-        emulate: bool,
-        min_width: int,
-        fuse: bool,
-        compile: bool,
-        recipe_changes: dict[str, Any],
+        recipe: str | Recipe = "tensorwise",
+        skip: str | Iterable[str] = (),
+        emulate: bool = False,
+        min_width: int = MIN_WIDTH,
+        fuse: bool = True,
+        compile: bool = False,
         keep_sensitive: float | None = None,
+        **recipe_changes: Any,
     ) -> "Options":
         globs = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
         if not all(isinstance(glob, str) for glob in globs):
             raise TypeError(f"skip takes module-name globs such as '*.down_proj', not {skip!r}.")
-        for name, value in {"emulate": emulate, "fuse": fuse, "compile": compile}.items():
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        check_flags(emulate=emulate, fuse=fuse, compile=compile)
         if type(min_width) is not int or min_width < 0:
             raise ValueError(f"min_width must be an integer, 0 or more, not {min_width!r}.")
         recipe = resolve_recipe(recipe, **recipe_changes)

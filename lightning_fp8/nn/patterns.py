@@ -69,5 +69,10 @@ def _examples(candidates: Named) -> list[str]:
 
 def _fits(pattern: Pattern, name: str, module: nn.Module) -> bool:
     if isinstance(pattern, str):
-        return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+        # A config file can only name a class.
+        classes = (f"{cls.__module__}.{cls.__name__}" for cls in type(module).__mro__)
+        is_class = pattern.rpartition(".")[2][:1].isupper() and any(
+            f".{path}".endswith(f".{pattern}") for path in classes
+        )
+        return is_class or fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
     return isinstance(module, pattern)

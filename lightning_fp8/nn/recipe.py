@@ -1,13 +1,13 @@
 """Recipes: how each operand of a linear layer's three products is scaled and rounded."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
 from lightning_fp8.kernels.layout import BLOCK_SCALINGS, WIDEST_HEADROOM, Scaling
+from lightning_fp8.nn.choices import check_choice
 
 Format = Literal["e4m3", "e5m2"]
 Product = Literal["output", "grad_input", "grad_weight"]
@@ -59,11 +59,11 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name in OPERANDS:
-            _check_choice(f"{name}_scaling", getattr(self, f"{name}_scaling"), get_args(Scaling))
-            _check_choice(f"{name}_format", getattr(self, f"{name}_format"), DTYPES)
-        _check_choice("high_precision", self.high_precision, (None, *PRODUCTS))
-        _check_choice("power_of_two", self.power_of_two, (False, True))
-        _check_choice("fast_accumulation", self.fast_accumulation, (False, True))
+            check_choice(f"{name}_scaling", getattr(self, f"{name}_scaling"), get_args(Scaling))
+            check_choice(f"{name}_format", getattr(self, f"{name}_format"), DTYPES)
+        check_choice("high_precision", self.high_precision, (None, *PRODUCTS))
+        check_choice("power_of_two", self.power_of_two, (False, True))
+        check_choice("fast_accumulation", self.fast_accumulation, (False, True))
         for product, (first, second) in PRODUCTS.items():
             if product != self.high_precision and (cause := self._unserved(first, second)):
                 raise ValueError(
@@ -116,11 +116,6 @@ class Recipe:
             )
 
 
-def _check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in list(choices):
-        raise ValueError(f"Unknown {name} {value!r}. Choose from {', '.join(map(repr, choices))}.")
-
-
 RECIPES = {
     "tensorwise": Recipe(),
     "delayed": Recipe(history_length=16, margin=1),
@@ -132,8 +127,8 @@ RECIPES = {
 def resolve_recipe(recipe: str | Recipe, **changes: Any) -> Recipe:
     """A recipe, given by name or as an object, with some of its fields changed."""
     if not isinstance(recipe, Recipe):
-        _check_choice("recipe", recipe, RECIPES)
+        check_choice("recipe", recipe, RECIPES)
         recipe = RECIPES[recipe]
     for name in changes:
-        _check_choice("option", name, [field.name for field in fields(Recipe)])
+        check_choice("option", name, [field.name for field in fields(Recipe)])
     return replace(recipe, **changes)

@@ -16,6 +16,7 @@ from lightning_fp8.checkpoint.files import Location
 from lightning_fp8.checkpoint.loading import load_verified
 from lightning_fp8.checkpoint.sharded import failing_together, holds_shards, lay_out
 from lightning_fp8.checkpoint.sharded_loading import is_folder, load_sharded
+from lightning_fp8.nn.choices import check_flags
 from lightning_fp8.plugins.training_saves import TrainingSaves
 
 live_plugins: "weakref.WeakSet[SharedMemoryCheckpointIO]" = weakref.WeakSet()
@@ -29,8 +30,7 @@ class SharedMemoryCheckpointIO(CheckpointIO):
     """
 
     def __init__(self, *, overlap: bool = False) -> None:
-        if not isinstance(overlap, bool):
-            raise TypeError(f"overlap must be True or False, not {overlap!r}.")
+        check_flags(overlap=overlap)
         self.overlap = overlap
         self._start_in_this_process()
 

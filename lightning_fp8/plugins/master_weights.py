@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_fp8.comm.full_state import shard_model_state
-from lightning_fp8.nn.master_weights import HALF_DTYPES, copies_held_by, upcast_to_fp32
+from lightning_fp8.nn.master_weights import FrozenHalves, copies_held_by, upcast_to_fp32
 
 
 class MasterWeights:
@@ -24,19 +24,7 @@ class MasterWeights:
             changes = [upcast_to_fp32(m, will_unfreeze) for m in copies_held_by(callback, module)]
             if any(changes):
                 self._averagers.append(callback)
-        self._left_in_half = [n for n, p in module.named_parameters() if p.dtype in HALF_DTYPES]
-
-    def check_still_frozen(self) -> None:
-        if not self._left_in_half:
-            return
-        params = dict(self._module.named_parameters())
-        for name in self._left_in_half:
-            if name in params and params[name].requires_grad and params[name].dtype in HALF_DTYPES:
-                raise RuntimeError(
-                    f"Parameter {name!r} was unfrozen during the run, but it is in 16 bits, which "
-                    "would round its updates away. Load the model in float32, or call .float() on "
-                    "the parts that will be unfrozen."
-                )
+        self.frozen = FrozenHalves(module)
 
     @torch.no_grad()
     def undo_rounding(self, checkpoint: dict[str, Any]) -> None:

@@ -1,12 +1,11 @@
 """The Lightning precision plugin."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.plugins.precision import HalfPrecision, Precision
+from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -14,15 +13,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_fp8.nn.conversion import Conversion
-from lightning_fp8.nn.options import MIN_WIDTH, Options
-from lightning_fp8.nn.recipe import Recipe
 from lightning_fp8.nn.report import Report
 from lightning_fp8.plugins.master_weights import MasterWeights
+from lightning_fp8.plugins.precision_base import Fp8PrecisionBase
 
-PRECISIONS = ("bf16-mixed", "bf16-true")
 
-
-class Fp8Precision(Precision):
+class Fp8Precision(Fp8PrecisionBase, Precision):
     """Runs linear layers in fp8 and everything else in bf16.
 
     Args:
@@ -34,44 +30,22 @@ class Fp8Precision(Precision):
     run in fp8.
     """
 
-    def __init__(
-        self,
-        recipe: str | Recipe = "tensorwise",
-        skip: str | Iterable[str] = (),
-        *,
-        precision: Literal["bf16-mixed", "bf16-true"] = "bf16-mixed",
-        keep_sensitive: float | None = None,
-        emulate: bool = False,
-        min_width: int = MIN_WIDTH,
-        fuse: bool = True,
-        compile: bool = False,
-        **recipe_changes: Any,
-    ) -> None:
-        super().__init__()
-        if precision not in PRECISIONS:
-            raise ValueError(f"Unknown precision {precision!r}. Choose from {PRECISIONS}.")
-        self.options = Options.parse(
-            recipe, skip, emulate, min_width, fuse, compile, recipe_changes, keep_sensitive
-        )
-        self.precision = precision
-        self.conversion: Conversion | None = None
-        self._casts = HalfPrecision("bf16-true") if precision == "bf16-true" else Precision()
-        self._device_type = "cpu"
-        self._masters: MasterWeights | None = None
+    conversion: Conversion | None = None
+    _masters: MasterWeights | None = None
 
     @property
     def report(self) -> Report | None:
         return None if self.conversion is None else self.conversion.report
 
-    def _running(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.conversion is None else self.conversion.running()
+    def _running(self, is_backward: bool) -> AbstractContextManager[None]:
+        return nullcontext() if self.conversion is None else self.conversion.running(is_backward)
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
         if not isinstance(module, LightningModule):
             raise TypeError(
-                f"Fp8Precision works inside a Trainer. For a plain {type(module).__name__}, call "
-                "lightning_fp8.convert(model)."
+                f"This Fp8Precision works inside a Trainer. For a plain {type(module).__name__}, "
+                "use lightning_fp8.fabric.Fp8Precision, or call lightning_fp8.convert(model)."
             )
         device = module.trainer.strategy.root_device
         self._device_type = device.type
@@ -93,13 +67,13 @@ class Fp8Precision(Precision):
 
     @override
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        with self._running():
+        with self._running(is_backward=True):
             super().backward(*args, **kwargs)
 
     @override
     def post_backward(self, tensor: Tensor, module: Any) -> Tensor:
         if self._masters is not None:
-            self._masters.check_still_frozen()
+            self._masters.frozen.check()
         return super().post_backward(tensor, module)
 
     @override
@@ -110,30 +84,12 @@ class Fp8Precision(Precision):
         nn.utils.clip_grad_norm_(params, clip_val, foreach=is_sharded or None)
 
     @override
-    def tensor_init_context(self) -> AbstractContextManager[Any]:
-        return self._casts.tensor_init_context()
-
-    @override
-    def module_init_context(self) -> AbstractContextManager[Any]:
-        return self._casts.module_init_context()
-
-    @override
     @contextmanager
     def forward_context(self) -> Iterator[None]:
         if self.conversion is not None:
             self.conversion.settle()
-        with self._running(), self._casting():
+        with self._running(is_backward=False), self._casting():
             yield
-
-    def _casting(self) -> AbstractContextManager[Any]:
-        if self.precision == "bf16-true":
-            return self._casts.forward_context()
-        # A cached bf16 weight would go stale when manual optimisation steps inside this context.
-        return torch.autocast(self._device_type, torch.bfloat16, cache_enabled=False)
-
-    @override
-    def convert_input(self, data: Any) -> Any:
-        return self._casts.convert_input(data)
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

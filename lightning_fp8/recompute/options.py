@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_fp8.nn.choices import check_choice
 from lightning_fp8.nn.patterns import Pattern, Patterns, parse_patterns
 
 Budget = int | float  # bytes, or as a float the share of what the plain model saves
@@ -23,17 +24,16 @@ class Options:
     @classmethod
     def parse(
         cls,
-        granularity: str,
-        method: str | None,
-        num_layers: int | None,
-        modules: Patterns,
-        blocks: Patterns,
-        memory_budget: Budget | str | None,
+        granularity: str = "full",
+        method: str | None = None,
+        num_layers: int | None = None,
+        modules: Patterns = None,
+        blocks: Patterns = None,
+        memory_budget: Budget | str | None = None,
     ) -> "Options":
-        if granularity not in ("full", "selective"):
-            raise ValueError(f'granularity must be "full" or "selective", not {granularity!r}.')
-        if method not in (None, "uniform", "block"):
-            raise ValueError(f'method must be "uniform" or "block", not {method!r}.')
+        check_choice("granularity", granularity, ("full", "selective"))
+        if method is not None:
+            check_choice("method", method, ("uniform", "block"))
         if num_layers is not None and (type(num_layers) is not int or num_layers < 1):
             raise ValueError(f"num_layers must be an integer, 1 or more, not {num_layers!r}.")
         if memory_budget is not None:

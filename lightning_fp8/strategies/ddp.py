@@ -36,10 +36,10 @@ class Fp16DDPStrategy(DDPStrategy):
         register_fp16_hook(self.model, self.scale)
 
 
-_VARIANTS: dict[str, dict[str, Any]] = {
+VARIANTS: dict[str, dict[str, Any]] = {
     "ddp_fp16": {},
     "ddp_fp16_find_unused_parameters_true": {"find_unused_parameters": True},
     "ddp_fp16_notebook": {"start_method": "fork"},
 }
-for _name, _options in _VARIANTS.items():
+for _name, _options in VARIANTS.items():
     StrategyRegistry.register(_name, Fp16DDPStrategy, "DDP with fp16 gradients", True, **_options)

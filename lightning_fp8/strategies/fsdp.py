@@ -11,11 +11,10 @@ from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
-from lightning.pytorch.plugins.precision import HalfPrecision, MixedPrecision, Precision
+from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -26,15 +25,17 @@ from lightning_fp8.comm import full_state
 from lightning_fp8.comm.meta_init import has_meta_tensors
 from lightning_fp8.comm.ranks import disagreement
 from lightning_fp8.comm.sharded_model import ShardedModel
-from lightning_fp8.comm.sharding import keeping_attributes, move_all_but_shards, shard
+from lightning_fp8.comm.sharding import (
+    check_optimizers,
+    keeping_attributes,
+    move_all_but_shards,
+    shard,
+)
 from lightning_fp8.comm.sharding_options import Options
 from lightning_fp8.nn.patterns import Patterns, parse_patterns
-from lightning_fp8.plugins.checkpoint_io import SharedMemoryCheckpointIO
-from lightning_fp8.plugins.precision import PRECISIONS, Fp8Precision
+from lightning_fp8.plugins.precision import Fp8Precision
 from lightning_fp8.plugins.sharded_io import ShardedCheckpointIO
 from lightning_fp8.strategies import refusals
-
-_SHARD_AWARE = ShardedCheckpointIO, SharedMemoryCheckpointIO
 
 
 class Fp8FSDPStrategy(ModelParallelStrategy):
@@ -110,19 +111,7 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
-        # Lightning hands over its stock plugin for `precision=`, whose default is 32-true.
-        if type(plugin) is Precision:
-            plugin = Fp8Precision()
-        elif type(plugin) in (MixedPrecision, HalfPrecision):
-            asked: Any = plugin and plugin.precision
-            if asked in PRECISIONS:
-                plugin = Fp8Precision(precision=asked)
-        if plugin is not None and not isinstance(plugin, Fp8Precision):
-            raise ValueError(
-                f'"fp8_fsdp" trains in fp8 and bf16, but got {type(plugin).__name__} '
-                f"({plugin.precision}). Leave out `precision=`, or pass plugins=[Fp8Precision()]."
-            )
-        self._precision_plugin = plugin
+        self._precision_plugin = plugin and Fp8Precision.in_place_of(plugin)
 
     @property
     @override
@@ -138,33 +127,21 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
     @override
     def _configure_launcher(self) -> None:
         self.options.mesh_shape(self.num_nodes * self.num_processes)  # before any process starts
-        if self.save_distributed_checkpoint and not isinstance(self.checkpoint_io, _SHARD_AWARE):
-            raise TypeError(
-                f"{type(self.checkpoint_io).__name__} writes one file from one rank, and cannot "
-                "save shards. Use SharedMemoryCheckpointIO or a subclass of ShardedCheckpointIO, "
-                "or leave out save_distributed_checkpoint=True."
-            )
+        if self.save_distributed_checkpoint:
+            refusals.check_saves_shards(self.checkpoint_io)
         if self.num_nodes * self.num_processes > 1:  # notebooks refuse the launcher
             super()._configure_launcher()
 
     @override
     def _get_process_group_backend(self) -> str:
-        if self.options.cpu_offload and self.root_device.type == "cuda":
-            # Clipping and saving send the shards from where they are.
-            return self._process_group_backend or "cuda:nccl,cpu:gloo"
-        return super()._get_process_group_backend()
+        needed = self.options.backend(self.root_device.type)
+        return self._process_group_backend or needed or super()._get_process_group_backend()
 
     @override
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
-        self._mesh, shape = (
-            self.device_mesh["data_parallel"],
-            self.options.mesh_shape(self.world_size),
-        )
-        if shape[0] > 1:
-            names = "replicate", "shard"
-            self._mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=names)
+        self._mesh = self.options.mesh(self.root_device.type)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -182,7 +159,7 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             loop.inference_mode = False
         if fitting:
             self.setup_optimizers(trainer)
-            refusals.check_optimizers(self.optimizers)
+            check_optimizers(self.optimizers)
         self.setup_precision_plugin()
 
     def _shard(self, to_be_loaded: Collection[str] = ()) -> None:

@@ -7,12 +7,12 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
-from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from lightning_fp8.comm.sharding import is_sharded
 from lightning_fp8.nn.master_weights import copies_held_by
 from lightning_fp8.nn.products import FLOAT_DTYPES
+from lightning_fp8.plugins.checkpoint_io import SharedMemoryCheckpointIO
+from lightning_fp8.plugins.sharded_io import ShardedCheckpointIO
 
 _USE_DDP = 'Use strategy="ddp" with plugins=[Fp8Precision()].'
 
@@ -53,13 +53,12 @@ def check_precision(module: nn.Module, precision: str) -> None:
         )
 
 
-def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    if any(p.ndim and not isinstance(p, DTensor) for group in groups for p in group["params"]):
-        raise ValueError(
-            "The optimizer holds parameters that are not the sharded model's, so it would not "
-            "train the model. Sharding replaces the parameter objects: collect them from the "
-            "module inside configure_optimizers(), and not in __init__ or setup()."
+def check_saves_shards(io: object) -> None:
+    if not isinstance(io, ShardedCheckpointIO | SharedMemoryCheckpointIO):
+        raise TypeError(
+            f"{type(io).__name__} writes one file from one rank, and cannot save shards. Use "
+            "SharedMemoryCheckpointIO or a subclass of ShardedCheckpointIO, or leave out "
+            "save_distributed_checkpoint=True."
         )
 
 

@@ -1,0 +1,28 @@
+"""Runs a script or a module with `Fp8Accelerator` in the place of `Accelerator`."""
+
+import runpy
+import sys
+import warnings
+from pathlib import Path
+
+import accelerate
+
+from lightning_fp8.accelerate.accelerator import Fp8Accelerator
+
+
+def main() -> None:
+    kind, target, *arguments = sys.argv[1:]
+    sys.argv = [target, *arguments]
+    for home in (accelerate, accelerate.accelerator):
+        vars(home)["Accelerator"] = Fp8Accelerator
+    if kind == "module":
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(target).resolve().parent)
+        runpy.run_path(target, run_name="__main__")
+    if not Fp8Accelerator.has_been_used:
+        warnings.warn(f"{target} made no Accelerator, so nothing in it ran in fp8.", stacklevel=1)
+
+
+if __name__ == "__main__":
+    main()

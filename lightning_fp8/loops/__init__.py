@@ -1,0 +1,1 @@
+"""fp8 in a loop that the user writes, as under Fabric and Accelerate."""
