@@ -11,7 +11,7 @@ export DEMO_TEXT := $(value TEXT)
 # The workers already use every core.
 test test-oldest: export OMP_NUM_THREADS := 1
 
-.PHONY: demo test test-oldest lint gpu-report
+.PHONY: demo test test-oldest lint notebooks gpu-report
 
 demo: .venv/ready
 	.venv/bin/python examples/finetune.py $${DEMO_TEXT:+-- "$$DEMO_TEXT"}
@@ -33,8 +33,12 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
+notebooks: .venv/ready
+	PATH="$(CURDIR)/.venv/bin:$$PATH" jupyter execute --inplace examples/*.ipynb
+
 gpu-report: .venv/ready
 	.venv/bin/python -m benchmarks.gpu_report
+	.venv/bin/python -m benchmarks.convergence pretrain-gpu
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv
