@@ -34,7 +34,7 @@ lint: .venv/ready
 	.venv/bin/mypy
 
 notebooks: .venv/ready
-	PATH="$(CURDIR)/.venv/bin:$$PATH" jupyter execute --inplace examples/*.ipynb
+	PATH="$(CURDIR)/.venv/bin:$$PATH" jupyter-execute --inplace examples/*.ipynb
 
 gpu-report: .venv/ready
 	.venv/bin/python -m benchmarks.gpu_report

@@ -16,7 +16,7 @@ from lightning import LightningModule, Trainer
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks.peers import convert_torchao, recipe_of
+from benchmarks.peers import convert_torchao, follow_cpu_autocast, recipe_of
 from benchmarks.pretrained import MODEL, model_and_sequences
 from lightning_fp8 import Fp8Precision
 
@@ -114,6 +114,8 @@ def train(task: Task, contender: str, seed: int) -> dict:
     batches = DataLoader(rows[rest[torch.randperm(len(rest))][turns]], task.batch)
     if contender.startswith("torchao"):
         convert_torchao(model, recipe_of(contender), emulate=not torch.cuda.is_available())
+        if not torch.cuda.is_available():
+            follow_cpu_autocast(model)
 
     run, trainer = Run(model, task), trainer_for(contender)
     trainer.fit(run, batches)

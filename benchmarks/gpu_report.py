@@ -101,6 +101,7 @@ def sections(tiny: bool) -> dict[str, tuple]:
         "checkpoint": ("benchmarks.checkpoints.save_cost", "ours", state, 2),
         "trainer, bf16-mixed, compiled": (trainer, *llama, "bf16-mixed", COMPILED),
         "fp16": ("benchmarks.fp16_gradients.one_process_times", buckets),
+        "overheads": ("benchmarks.overheads.overheads", *llama),
         "break-even": (linear, break_even, ["bf16", "tensorwise"]),
         **{name: (trainer, *model, "bf16-mixed", EAGER[:2]) for name, model in untuned.items()},
         "trainer, bf16-true": (trainer, *llama, "bf16-true", EAGER),

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 
@@ -19,6 +20,17 @@ def convert_torchao(model: nn.Module, recipe: str, emulate: bool) -> nn.Module:
     return convert_to_float8_training(
         model, config=config, module_filter_fn=lambda _, name: not name.endswith("lm_head")
     )
+
+
+def follow_cpu_autocast(model: nn.Module) -> None:
+    """torchao casts a layer's input under CUDA's autocast, and fails under a CPU's."""
+
+    def in_bf16(forward):
+        return torch.autocast("cpu", enabled=False)(lambda x: forward(x.bfloat16()))
+
+    for module in model.modules():
+        if type(module).__name__ == "Float8Linear":
+            module.forward = in_bf16(module.forward)
 
 
 @contextlib.contextmanager

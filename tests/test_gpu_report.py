@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from benchmarks import gpu_report
+from benchmarks import convergence, gpu_report
 from benchmarks.isolation import run_isolated
 
 
@@ -23,6 +23,14 @@ def test_the_tiny_report_fills_every_section(tmp_path):
         assert report[section]
         assert all(max(figures.values()) > 0 for figures in report[section].values())
     assert set(report["linear"]["48 x 32 x 64"]) > set(gpu_report.EAGER)
+
+
+def test_the_convergence_benchmark_trains_every_contender(tmp_path):
+    convergence.main(["tiny", "--seeds=0", f"--output={tmp_path}"])
+    results = json.loads((tmp_path / "convergence-tiny.json").read_text())
+    losses = [results[name]["0"]["held_out"] for name in convergence.CONTENDERS]
+    assert losses[0] not in losses[1:]
+    assert losses == pytest.approx([losses[0]] * len(losses), rel=0.01)
 
 
 def failing_benchmark(how):

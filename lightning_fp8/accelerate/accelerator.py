@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_fp8.accelerate import fsdp, loading
+from lightning_fp8.accelerate import endings, fsdp, loading
 from lightning_fp8.accelerate.config_file import read_config, section_of
 from lightning_fp8.accelerate.saving import save_in_background
-from lightning_fp8.accelerate.settings import DEFAULTS, SECTION, VARIABLE, Settings, Setup
-from lightning_fp8.checkpoint.checkpointer import Checkpointer
+from lightning_fp8.accelerate.settings import (
+    DEFAULTS,
+    SECTION,
+    SPLIT_LAYERS,
+    VARIABLE,
+    Settings,
+    Setup,
+)
 from lightning_fp8.checkpoint.files import Location
 from lightning_fp8.checkpoint.loading import load_verified
 from lightning_fp8.comm.fp16_gradients import register_fp16_hook
-from lightning_fp8.comm.sharding import is_sharded
-from lightning_fp8.loops.run import Run
+from lightning_fp8.loops import sharded
+from lightning_fp8.loops.run import Run, Unused, first_report, load_state_of, state_of
 from lightning_fp8.nn.choices import check_choice
 from lightning_fp8.nn.report import Report
 from lightning_fp8.recompute.apply import apply_options
@@ -65,16 +72,20 @@ class Fp8Accelerator(Accelerator):
         self.settings = settings = Settings.parse(section)
 
         stock = _STOCK_SIGNATURE.bind(*args, **options).arguments
-        is_chosen = "ACCELERATE_MIXED_PRECISION" in os.environ or AcceleratorState._shared_state
+        # Stock `accelerate launch` says "no" when nobody chose.
+        unchosen = (None,) if VARIABLE in os.environ else (None, "no")
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+        is_chosen = launched not in unchosen or AcceleratorState._shared_state
         if settings.layers is not None and stock.get("mixed_precision") is None and not is_chosen:
             stock["mixed_precision"] = "bf16"
         super().__init__(**stock)
         if parse_flag_from_env("ACCELERATE_USE_FSDP"):
             fsdp.shard_on_cpu_too(self, stock.get("fsdp_plugin"))
-        settings.check(self._setup())
+        settings.check(self._own_options())
 
         self._run = None if settings.layers is None else Run(settings.layers, PartialState().print)
-        self._checkpointer = Checkpointer() if settings.async_checkpoint else None
+        self._seen, self._unused = weakref.WeakSet[nn.Module](), Unused()
+        self._checkpointer = endings.own_checkpointer() if settings.async_checkpoint else None
         caller = sys._getframe(1).f_globals.get("__name__")
         if settings.async_checkpoint and caller == "transformers.trainer":
             warnings.warn(
@@ -83,76 +94,95 @@ class Fp8Accelerator(Accelerator):
                 stacklevel=2,
             )
 
-    def _setup(self) -> Setup:
+    def __getstate__(self) -> dict[str, Any]:
+        # For a data loader's worker, which gets a copy if its dataset or collator holds this.
+        return vars(self) | {"_seen": set(), "_checkpointer": None}
+
+    def _own_options(self) -> Setup:
         is_fsdp = self.distributed_type == DistributedType.FSDP
         mesh, engine = self.parallelism_config, _ENGINES.get(self.distributed_type)
         if mesh and mesh.non_data_parallel_size > 1:
-            engine = "tensor, context or sequence parallelism"
+            engine = SPLIT_LAYERS
         handler = "An fp8 recipe in kwargs_handlers" if self.has_fp8_handler else None
         return Setup(
             mixed_precision=self.mixed_precision,
             num_processes=self.num_processes,
             fsdp_version=self.state.fsdp_plugin.fsdp_version if is_fsdp else None,
             fsdp_recomputes=is_fsdp and self.state.fsdp_plugin.activation_checkpointing,
+            fsdp_unserved=fsdp.unserved_option(vars(self.state.fsdp_plugin)) if is_fsdp else None,
             other_fp8="mixed_precision: fp8" if self.fp8_enabled else handler,
             other_engine=engine,
         )
 
     @property
+    def _own_models(self) -> list[nn.Module]:
+        return [self.unwrap_model(model, keep_torch_compile=False) for model in self._models]
+
+    @property
     def report(self) -> Report | None:
         """Which layers of the first prepared model run in fp8."""
-        return None if self._run is None else self._run.report
+        return first_report(self._own_models)
 
-    def _convert(self, model: nn.Module) -> None:
-        recompute = self.settings.recompute
+    def _set_up(self, model: nn.Module) -> None:
+        """Converts, recomputes and shards a bare model, once."""
+        if model in self._seen or next(model.parameters(), None) is None:
+            return
+        self._seen.add(model)
+        options = fsdp.sharding_options(self, model, self.settings) if self.is_fsdp2 else None
         if self._run is not None:
             if self.mixed_precision == "bf16":
                 self._run.keep_master_weights(model)
-            self._run.convert(model, self.device)
+            conversion = self._run.convert(model, self.device)
+        if any(param.requires_grad for param in model.parameters()):
+            self._recompute(model)
+        if options is not None:
+            sharded.shard(model, conversion, self.device, options)
+
+    def _recompute(self, model: nn.Module) -> None:
+        options = self.settings.recompute
         if self.is_fsdp2 and self.state.fsdp_plugin.activation_checkpointing:
-            recompute = RecomputeOptions.parse()
-        if recompute is not None and any(param.requires_grad for param in model.parameters()):
-            report, planner = apply_options(model, recompute)
+            options = RecomputeOptions.parse()
+        if options is None:
+            return
+        try:
+            report, planner = apply_options(model, options)
+        except ValueError as error:  # another model may have the blocks
+            self._unused.note("activation_checkpointing", error)
+        else:
+            self._unused.note("activation_checkpointing", None)
             if planner is None:
                 self.print(report)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        if getattr(model, "_is_accelerate_prepared", False):
-            return super().prepare_model(model, device_placement, evaluation_mode)
-        if not is_sharded(model):
-            self._convert(model)
+        self._set_up(bare := self.unwrap_model(model, keep_torch_compile=False))
+        if self.is_fsdp2:  # which leaves only autocast and the compiler to do
+            device_placement, evaluation_mode = False, True
         prepared = super().prepare_model(model, device_placement, evaluation_mode)
         wrapper = getattr(prepared, "_orig_mod", prepared)
-        if self.settings.fp16_gradients and isinstance(wrapper, DistributedDataParallel):
+        is_new_ddp = isinstance(wrapper, DistributedDataParallel) and prepared is not model
+        if self.settings.fp16_gradients and is_new_ddp:
             if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
                 raise ValueError("DDP takes one hook. Leave out comm_hook or fp16_gradients.")
             register_fp16_hook(wrapper, self.settings.scale)
-        if self._run is not None:
-            self._run.enclose(prepared)
+        if self._run is not None and bare in self._seen:
+            self._run.enclose(prepared, bare)
         return prepared
 
     def _prepare_fsdp2(self, *objects: Any) -> list[Any]:
-        prepared = list(objects)
-        for index, model in enumerate(objects):
-            if isinstance(model, nn.Module):
-                if not is_sharded(model):
-                    self._shard(model, [each for each in objects if isinstance(each, Optimizer)])
-                prepared[index] = self.prepare_model(model, False, evaluation_mode=True)
+        prepared = [self.prepare_model(o) if isinstance(o, nn.Module) else o for o in objects]
+        for each in prepared:
+            if isinstance(each, Optimizer):
+                sharded.adopt(getattr(each, "optimizer", each))
         for is_first_pass in (True, False):  # schedulers come after their optimizers
             prepared = [self._prepare_one(each, is_first_pass) for each in prepared]
         return prepared
 
-    def _shard(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
-        assert self._run is not None
-        options = fsdp.sharding_options(self, model, self.settings)
-        self._convert(model)
-        self._run.shard(model, optimizers, self.device, options)
-
     def backward(self, loss: Tensor, **options: Any) -> None:
         with contextlib.nullcontext() if self._run is None else self._run.backward(loss):
             super().backward(loss, **options)
+        self._unused.check()
         if self._checkpointer is not None:
             self._checkpointer.check()
 
@@ -164,7 +194,7 @@ class Fp8Accelerator(Accelerator):
 
     def gathered(self) -> contextlib.AbstractContextManager[None]:
         """Every rank enters it. Inside, all weights are whole, and one rank can work alone."""
-        return contextlib.nullcontext() if self._run is None else self._run.gathered()
+        return sharded.gathered(self._own_models)
 
     def save_state(
         self, output_dir: str | None = None, safe_serialization: bool = True, **options: Any
@@ -178,14 +208,15 @@ class Fp8Accelerator(Accelerator):
         on_each_node = self.project_configuration.save_on_each_node
         writes = self.is_local_main_process if on_each_node else self.is_main_process
         if self._run is not None and writes:
-            torch.save(self._run.state_dict(), Path(folder, STATE_FILE))
+            torch.save(state_of(self._own_models), Path(folder, STATE_FILE))
 
     def load_state(self, input_dir: str | None = None, *args: Any, **options: Any) -> None:
         self.wait_for_checkpoints()
         folder = loading.whole_folder(self, input_dir)
         super().load_state(str(folder), *args, **options)
         if self._run is not None and (path := folder / STATE_FILE).exists():
-            self._run.load_state_dict(load_verified(Location(str(path)), weights_only=True))
+            load_state_of(self._own_models, load_verified(Location(str(path)), weights_only=True))
+        loading.number_on_from_newest(self)
 
     def wait_for_checkpoints(self) -> None:
         """Returns once all saves are on disk. Raises `CheckpointError` if one failed."""

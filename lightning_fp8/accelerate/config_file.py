@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,14 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return mapping
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         _without_repeats([(str(key.value), None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
+
+
+# PyYAML alone takes 1e-2 for a string.
+Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+e-\d+$"), "0123456789")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -31,7 +36,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         if Path(path).suffix == ".json":
             config = json.loads(data, object_pairs_hook=_without_repeats)
         else:
-            config = yaml.load(data, _Loader)
+            config = yaml.load(data, Loader)
     except (ValueError, yaml.YAMLError) as error:
         hint = " Put a glob that starts with * in quotes." if "alias" in str(error) else ""
         raise ValueError(f"Cannot read {path}: {error}.{hint}") from None

@@ -19,18 +19,14 @@ def shard_on_cpu_too(accelerator: Accelerator, plugin: Any) -> None:
         PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
 
+def unserved_option(options: dict[str, Any]) -> str | None:
+    """`options` are named as the plugin's attributes."""
+    names = "ignored_modules", "min_num_params", "activation_checkpointing_offload"
+    return next((f"fsdp_{name}" for name in names if options.get(name)), None)
+
+
 def sharding_options(accelerator: Accelerator, model: nn.Module, settings: Settings) -> Options:
     plugin, mesh = accelerator.state.fsdp_plugin, accelerator.parallelism_config
-    unserved = {
-        "fsdp_ignored_modules": plugin.ignored_modules,
-        "fsdp_min_num_params": plugin.min_num_params,
-        "fsdp_activation_checkpointing_offload": vars(plugin).get(
-            "activation_checkpointing_offload"
-        ),
-    }
-    for name, value in unserved.items():
-        if value:
-            raise ValueError(f"lightning_fp8 shards block by block, without {name}. Leave it out.")
     classes = {type(module).__name__: type(module) for module in model.modules()}
     blocks = []
     for name in map(str.strip, plugin.transformer_cls_names_to_wrap or ()):

@@ -16,7 +16,15 @@ from accelerate.utils import str_to_bool
 
 from lightning_fp8.accelerate import flags
 from lightning_fp8.accelerate.config_file import read_config, section_of
-from lightning_fp8.accelerate.settings import DEFAULTS, SECTION, VARIABLE, Settings, Setup
+from lightning_fp8.accelerate.fsdp import unserved_option
+from lightning_fp8.accelerate.settings import (
+    DEFAULTS,
+    SECTION,
+    SPLIT_LAYERS,
+    VARIABLE,
+    Settings,
+    Setup,
+)
 from lightning_fp8.nn.choices import check_choice
 
 # Accelerate still reads the last two.
@@ -43,8 +51,9 @@ def _checked_arguments(args: Any, flagged: dict[str, Any], scratch: Path) -> Any
         if key in DEFAULTS:
             raise ValueError(f"{key} belongs inside the section `{SECTION}:`. Indent it there.")
         check_choice("config key", key, _TOP_LEVEL_KEYS)
-        if isinstance(config[key], dict) and SECTION in config[key]:
-            raise ValueError(f"{SECTION} would do nothing inside {key}. Move it to the top level.")
+        is_theirs = key not in (SECTION, "fp8_config") and isinstance(config[key], dict)
+        for stray in config[key].keys() & {SECTION, *DEFAULTS} if is_theirs else ():
+            raise ValueError(f"{stray} would do nothing inside {key}. Use the top-level {SECTION}.")
     section = section_of(config) | flagged
     settings = Settings.parse(section)
     if settings.layers is not None and not (args.mixed_precision or "mixed_precision" in config):
@@ -60,6 +69,7 @@ def _checked_arguments(args: Any, flagged: dict[str, Any], scratch: Path) -> Any
         # Accelerate would start one process, or several that each train alone.
         os.environ["ACCELERATE_USE_CPU"] = "true"
         args.cpu, args.use_fsdp, args.multi_gpu = False, resolved.use_fsdp, not resolved.use_fsdp
+        args.use_parallelism_config = resolved.use_parallelism_config
     _run_through_worker(args)
     os.environ[VARIABLE] = json.dumps(section)
     return args
@@ -85,14 +95,25 @@ def _setup(args: Any, config: dict[str, Any], on_cpu: bool) -> Setup:
         "fp8_config": config.get("fp8_config"),
         **{f"--{n}": True for n in getattr(args, "nondefault", ()) if n.startswith("fp8_")},
     }
+    splits = (getattr(args, f"parallelism_config_{kind}_size", 1) for kind in ("tp", "cp", "sp"))
+    engines = {name: getattr(args, flag) for flag, name in _ENGINES.items()}
+    engines[SPLIT_LAYERS] = args.use_parallelism_config and max(map(int, splits)) > 1
+    is_by_size = str(args.fsdp_auto_wrap_policy).upper() == "SIZE_BASED_WRAP"
+    offloads = str(getattr(args, "fsdp_activation_checkpointing_offload", False))
+    fsdp_options = {
+        "ignored_modules": getattr(args, "fsdp_ignored_modules", None),
+        "min_num_params": is_by_size,
+        "activation_checkpointing_offload": str_to_bool(offloads),
+    }
     is_parallel = args.multi_gpu or args.use_fsdp or on_cpu
     return Setup(
         mixed_precision=args.mixed_precision,
         num_processes=args.num_processes if is_parallel else 1,
         fsdp_version=int(args.fsdp_version) if args.use_fsdp else None,
         fsdp_recomputes=args.use_fsdp and str_to_bool(str(args.fsdp_activation_checkpointing)),
+        fsdp_unserved=unserved_option(fsdp_options) if args.use_fsdp else None,
         other_fp8=next((name for name, is_on in other_fp8.items() if is_on), None),
-        other_engine=next((name for flag, name in _ENGINES.items() if getattr(args, flag)), None),
+        other_engine=next((name for name, is_on in engines.items() if is_on), None),
     )
 
 

@@ -1,6 +1,7 @@
 """An asynchronous `save_state`, which writes the files that stock `load_state` reads."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from torch import Tensor, UntypedStorage
 from torch.distributed.checkpoint import state_dict as sharded_state
 from torch.distributed.fsdp import StateDictType
 
-from lightning_fp8.checkpoint import files, safetensors_file
+from lightning_fp8.checkpoint import bundles, files, safetensors_file
 from lightning_fp8.checkpoint.bundles import Bundle, Entry
 from lightning_fp8.checkpoint.checkpointer import Checkpointer
 from lightning_fp8.checkpoint.files import Location
@@ -60,7 +61,9 @@ def save_in_background(
     else:  # a script may call this on the main process alone
         has_company, staging = False, staging if is_main else target
     if is_main:
-        files.remove_stale_files(staging_parent)
+        alike = re.sub(r"\d+", "*", glob.escape(staging_parent.name))  # such as step_100
+        for folder in glob.glob(alike, root_dir=staging_parent.parent):
+            files.remove_stale_files(staging_parent.parent / folder)
     try:
         staging.mkdir(parents=True, exist_ok=True)
         contents = list(_contents(accelerator, staging, as_safetensors))
@@ -74,7 +77,8 @@ def save_in_background(
     project.iteration += 1
     if is_main or contents:
         entries = [entry for entry, _ in contents]
-        bundle = Bundle(str(staging), entries, accelerator.process_index, outdated)
+        replaced = bundles.stamps(staging, target, entries) if is_main else {}
+        bundle = Bundle(str(staging), entries, accelerator.process_index, outdated, replaced)
         # An arena cannot be empty, as it would be if hooks had saved everything.
         sources = [s for _, own in contents for s in own] or [storage_of_bytes([b"0"])]
         checkpointer.save(Shards(sources, bundle), Location(str(target)))

@@ -12,6 +12,7 @@ from lightning_fp8.recompute.options import Options as RecomputeOptions
 SECTION = "lightning_fp8"
 # How the launcher hands the section to its workers, in JSON.
 VARIABLE = "LIGHTNING_FP8_SETTINGS"
+SPLIT_LAYERS = "tensor, context or sequence parallelism"
 
 
 def _defaults(function: Any) -> dict[str, Any]:
@@ -38,6 +39,7 @@ class Setup:
     num_processes: int
     fsdp_version: int | None
     fsdp_recomputes: bool
+    fsdp_unserved: str | None  # an option of FSDP that has no counterpart
     other_fp8: str | None  # the option that turns on torchao or Transformer Engine
     other_engine: str | None  # such as DeepSpeed
 
@@ -82,6 +84,10 @@ class Settings:
             raise ValueError("fp8 layers go with bf16, not fp16. Use mixed_precision: bf16.")
         if self.layers is not None and setup.fsdp_version == 1:
             raise ValueError("FSDP1 flattens the weights that fp8 casts. Set fsdp_version: 2.")
+        if setup.fsdp_unserved is not None:
+            raise ValueError(
+                f"{SECTION} shards block by block, without {setup.fsdp_unserved}. Leave it out."
+            )
         if "fp8_all_gather" in self.given and setup.fsdp_version is None:
             raise ValueError(
                 "fp8_all_gather would do nothing without FSDP2. Leave it out, or set "

@@ -40,9 +40,8 @@ class Fp8Monitor(Callback):
         self._monitor.start_batch(model, step)
         try:
             yield metrics
-        except BaseException:
-            self._stop()
-            raise
+        finally:
+            self._monitor.abort_batch()
         metrics |= self._end_batch(next(model.parameters()).device)
 
     def _end_batch(self, device: torch.device) -> dict[str, float]:
@@ -76,10 +75,15 @@ class Fp8Monitor(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, _logged_step(trainer))
 
-    def _stop(self, *_: Any, **__: Any) -> None:
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.abort_batch()  # which the module may have skipped
+
+    def close(self, *_: Any, **__: Any) -> None:
+        """Ends your own loop: it reads the last batch, and lets go of the model."""
         self._monitor.stop()
 
-    on_train_end = on_exception = _stop
+    on_train_end = on_exception = close
 
 
 def _logged_step(trainer: Trainer) -> int:

@@ -5,7 +5,6 @@ exists already, into it as `COMMITTED`, from where any later process can finish 
 """
 
 import contextlib
-import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -33,10 +32,31 @@ class Bundle(NamedTuple):
     entries: list[Entry]
     rank: int
     outdated: list[str]  # folders to remove once this one is whole
+    replaced: dict[str, int | None]  # from `stamps`, at the time of the call
 
 
 # What a rank writes, when that is not simply one file.
 Share = folders.Part | Bundle
+
+
+def stamps(staging: Path, target: Path, entries: list[Entry]) -> dict[str, int | None]:
+    """When each file that this save replaces was last written."""
+    names = [*_movable(staging), *(entry.name for entry in entries if entry.part is None)]
+    return {name: _stamp(target / name) for name in names if not (staging / name).is_dir()}
+
+
+def _stamp(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _movable(folder: Path) -> Iterator[str]:
+    """Files, and our own folders of shards. Other ranks' hooks may share any other folder."""
+    for path in folder.iterdir():
+        is_plain_folder = path.is_dir() and not path.is_symlink()
+        if is_plain_folder and not folders.token_of(Location(str(path))):
+            yield from (f"{path.name}/{name}" for name in _movable(path))
+        elif path.name != _LOCK:
+            yield path.name
 
 
 def write_bundle(location: Location, bundle: Bundle, buffers: Iterator[memoryview]) -> None:
@@ -46,6 +66,9 @@ def write_bundle(location: Location, bundle: Bundle, buffers: Iterator[memoryvie
         for entry in bundle.entries:
             _write_entry(staging, entry, islice(buffers, entry.buffers))
         if bundle.rank == 0:
+            for name, stamp in bundle.replaced.items():
+                if _stamp(target / name) not in (stamp, None):  # the script wrote it since
+                    (staging / name).unlink()
             _sync_tree(staging)
             _publish(staging, target)
             for index, path in enumerate(bundle.outdated):
@@ -101,12 +124,14 @@ def finish_move(target: Path) -> None:
     if not committed.exists():
         return
     with contextlib.suppress(FileNotFoundError), _locked(committed / _LOCK):
-        names = sorted(set(os.listdir(committed)) - {_LOCK}, key=lambda name: "model" in name)
+        names = sorted(_movable(committed), key=lambda name: "model" in name)
         for name in reversed(names):
             files.remove(Location(str(target / name)))
         for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             (committed / name).rename(target / name)
-        files.sync_folder(target)
+        for folder in {target, *((target / name).parent for name in names)}:
+            files.sync_folder(folder)
         files.remove(Location(str(committed)))
 
 

@@ -42,6 +42,10 @@ class Lockstep:
             if param.requires_grad and param.grad is None
         ]
 
+    @property
+    def had_backward(self) -> bool:
+        return any(index >= len(self._units) for index in self._path)
+
     def finish_backward(self) -> None:
         """A parameter that no rank used keeps no gradient, so the optimizer leaves it alone."""
         params = self._params()

@@ -164,7 +164,9 @@ class ShardedModel:
                 self.lockstep.start_backward()
             yield
             if self.lockstep is not None:
-                self.lockstep.finish_backward()
+                # A loop's backward may be another model's, and some ranks may have freed this one.
+                is_idle = self.serves_a_loop and not self.lockstep.had_backward
+                self.lockstep.restart() if is_idle else self.lockstep.finish_backward()
         if self.manual.is_running:
             self.manual.wait()
         else:

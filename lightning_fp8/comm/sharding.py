@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from lightning_fp8.comm import stand_in
 from lightning_fp8.comm.meta_init import MetaInitialiser
@@ -87,14 +86,13 @@ def is_sharded(model: nn.Module) -> bool:
     return _ATTRIBUTE in vars(model)
 
 
-def check_optimizers(optimizers: Iterable[Optimizer]) -> None:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+def check_groups(groups: Iterable[dict[str, Any]]) -> None:
     if any(p.ndim and not isinstance(p, DTensor) for group in groups for p in group["params"]):
         raise ValueError(
             "The optimizer holds parameters that are not the sharded model's, so it would not "
             "train the model. Sharding replaces the parameter objects: collect them from the "
             "module inside configure_optimizers(), and not in __init__ or setup(). In your own "
-            "loop, set the model and its optimizer up in one call."
+            "loop, put all that it trains into the model, and set that up first."
         )
 
 

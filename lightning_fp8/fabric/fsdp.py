@@ -18,10 +18,9 @@ from typing_extensions import override
 from lightning_fp8.checkpoint.sharded import as_sharded
 from lightning_fp8.checkpoint.sharded_loading import loading_onto
 from lightning_fp8.comm import full_state
-from lightning_fp8.comm.sharding import check_optimizers
 from lightning_fp8.comm.sharding_options import Options
 from lightning_fp8.fabric.precision import Fp8Precision
-from lightning_fp8.loops.sharded import adopt
+from lightning_fp8.loops import sharded
 from lightning_fp8.nn.patterns import Patterns, parse_patterns
 from lightning_fp8.plugins.sharded_io import ShardedCheckpointIO
 from lightning_fp8.strategies.refusals import check_saves_shards
@@ -67,7 +66,7 @@ class Fp8FSDPStrategy(DDPStrategy):
 
     def gathered(self) -> AbstractContextManager[None]:
         """Every rank enters it. Inside, all weights are whole, and one rank can work alone."""
-        return self.precision.run.gathered()
+        return sharded.gathered(self.precision.run.models)
 
     @override
     def _configure_launcher(self) -> None:
@@ -101,20 +100,13 @@ class Fp8FSDPStrategy(DDPStrategy):
 
     @override
     def setup_module(self, module: nn.Module) -> Any:
-        return self.setup_module_and_optimizers(module, [])[0]
-
-    @override
-    def setup_module_and_optimizers(
-        self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
-    ) -> tuple[nn.Module, list[Optimizer], Any]:
-        self.precision.convert(module, self.root_device)
-        self.precision.run.shard(module, optimizers, self.root_device, self.options)
-        return module, optimizers, scheduler
+        conversion = self.precision.convert(module, self.root_device)
+        sharded.shard(module, conversion, self.root_device, self.options)
+        return module
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        check_optimizers([optimizer])
-        adopt(optimizer)
+        sharded.adopt(optimizer)
         return optimizer
 
     @override

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from lightning.fabric.utilities import rank_zero_info
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_fp8.loops.run import Run
-from lightning_fp8.nn.convert import judge_layers
+from lightning_fp8.loops.run import Run, first_report, load_state_of, state_of
+from lightning_fp8.nn.conversion import Conversion
 from lightning_fp8.nn.report import Report
 from lightning_fp8.plugins.precision_base import Fp8PrecisionBase
 
@@ -36,13 +35,13 @@ class Fp8Precision(Fp8PrecisionBase):
     def report(self) -> Report | None:
         """That of the first model that was set up."""
         self._convert_waiting()
-        return self.run.report
+        return first_report(self.run.models)
 
-    def convert(self, module: nn.Module, device: torch.device) -> None:
+    def convert(self, module: nn.Module, device: torch.device) -> Conversion:
         if module in self._waiting:
             self._waiting.remove(module)
         self._device_type = device.type
-        self.run.convert(module, device)
+        return self.run.convert(module, device)
 
     def _convert_waiting(self) -> None:
         for module in self._waiting.copy():
@@ -50,7 +49,6 @@ class Fp8Precision(Fp8PrecisionBase):
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
-        judge_layers(module, replace(self.options, emulate=True), None)  # for errors in `skip`
         if self.precision == "bf16-mixed":
             self.run.keep_master_weights(module)
         if torch.accelerator.is_available():
@@ -78,9 +76,9 @@ class Fp8Precision(Fp8PrecisionBase):
     @override
     def state_dict(self) -> dict[str, Any]:
         self._convert_waiting()
-        return self.run.state_dict()
+        return state_of(self.run.models)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._convert_waiting()
-        self.run.load_state_dict(state_dict)
+        load_state_of(self.run.models, state_dict)

@@ -12,7 +12,6 @@ from lightning_fp8.fusion.hugging_face import (
     Mixin,
 )
 from lightning_fp8.fusion.modules import Fusible
-from lightning_fp8.nn.linear import Fp8Layer
 
 
 def layers_sharing_an_input(model: nn.Module) -> list[list[Any]]:
@@ -25,10 +24,9 @@ def layers_sharing_an_input(model: nn.Module) -> list[list[Any]]:
     return [group for group in groups if len(group) > 1]
 
 
-def fuse_modules(model: nn.Module, is_on: bool) -> tuple[list[str], dict[str, str]]:
+def fuse_modules(model: nn.Module, wanted: bool) -> tuple[list[str], dict[str, str]]:
     """Returns the outermost fused modules, and the reason for each that could have been."""
     reasons: dict[str, str | None] = {}
-    wanted = is_on and any(isinstance(part, Fp8Layer) for part in model.modules())
     for name, module in reversed(list(model.named_modules())):  # children first
         if wanted and (entry := families.entry_for(type(module))) and issubclass(entry[0], Fusible):
             if not _mix_in(module):

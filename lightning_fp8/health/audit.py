@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any
@@ -18,7 +19,7 @@ from lightning_fp8.nn.convert import judge_layers
 from lightning_fp8.nn.linear import Fp8Layer
 from lightning_fp8.nn.options import MIN_WIDTH, Options, check_budget
 from lightning_fp8.nn.products import Plan
-from lightning_fp8.nn.recipe import RECIPES, Recipe
+from lightning_fp8.nn.recipe import RECIPES, Recipe, resolve_recipe
 from lightning_fp8.recompute.surroundings import RandomState, accelerators
 
 
@@ -44,7 +45,7 @@ def audit(
         loss_fn: `loss_fn(model, batch)` gives the loss.
         budget: The share of the fp8 layers' FLOPs that the result's `skip` may leave out.
     """
-    options = Options.parse(recipe, skip, emulate, min_width, **recipe_changes)
+    options = Options.parse(resolve_recipe(recipe, **recipe_changes), skip, emulate, min_width)
     check_budget("budget", budget, options.recipe)
     layers = _layers_to_audit(model, options)
     if isinstance(batches, Mapping):
@@ -56,19 +57,21 @@ def audit(
     device = next(next(iter(layers.values())).parameters()).device
 
     with torch.inference_mode(False), torch.enable_grad(), _undoing_side_effects(model):
-        sensitivity = Sensitivity(layers, distinct, device)
+        anchor = torch.zeros((), device=device, requires_grad=True)
+        sensitivity = Sensitivity(layers, distinct, device, anchor)
         with _in_high_precision(model), sensitivity.measuring():
             for batch in batches:
-                _backward(loss_fn(model, batch), sensitivity.anchor)
+                _backward(loss_fn(model, batch), anchor)
     if not sensitivity.has_scores:
         raise ValueError(
-            "No gradient reached a layer. Pass at least one batch, and compute the loss from the "
-            "model that loss_fn is given."
+            "No gradient reached a layer. Pass at least one batch, compute the loss from the model "
+            "that loss_fn is given, and checkpoint only with use_reentrant=False."
         )
     totals = sensitivity.take().cpu()
     if not totals.isfinite().all():
         raise ValueError("The loss or its gradient is inf or NaN without fp8. Check the batches.")
     flops, *scores = (dict(zip(layers, column, strict=True)) for column in totals.T.tolist())
+    _drop_unmeasured(sensitivity, flops, scores)
     by_recipe = {name: scores[distinct.index(plan)] for name, plan in plans.items()}
     chosen = {name: most_sensitive(each, flops, budget) for name, each in by_recipe.items()}
     return Audit.of(flops, by_recipe, chosen, options.skip, budget)
@@ -88,6 +91,22 @@ def _layers_to_audit(model: nn.Module, options: Options) -> dict[str, nn.Module]
             "there is nothing to audit."
         )
     return layers
+
+
+def _drop_unmeasured(
+    sensitivity: Sensitivity, flops: dict[str, float], scores: list[dict[str, float]]
+) -> None:
+    """A score of 0 would pass for a finding."""
+    without = (n for n, m in sensitivity.layers.items() if m in sensitivity.ran_without_gradient)
+    if names := [name for name in without if not flops[name]]:
+        for table in (flops, *scores):
+            for name in names:
+                del table[name]
+        warnings.warn(
+            f"{len(names)} layers, such as {names[0]}, ran without gradients and are not in the "
+            "audit. If checkpointing is the cause, pass it use_reentrant=False.",
+            stacklevel=3,
+        )
 
 
 def _backward(loss: Any, anchor: Tensor) -> None:

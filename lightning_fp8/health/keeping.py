@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,18 +35,19 @@ class Keeper:
         group: dist.ProcessGroup | None,
     ) -> None:
         assert options.keep_sensitive is not None
-        self._budget, self._group = float(options.keep_sensitive), group
+        self._budget, self.group = float(options.keep_sensitive), group
         layers = {name: model.get_submodule(name) for name in names}
         self._sensitivity = Sensitivity(layers, [Plan.of(options.recipe, options.emulate)], device)
         self._state: dict[str, Any] = vars(model).setdefault(_ATTRIBUTE, {})
         self.load_state_dict(dict(self._state))
 
+    @property
+    def has_chosen(self) -> bool:
+        return self._state["kept"] is not None
+
     @contextlib.contextmanager
     def auditing(self, is_backward: bool) -> Iterator[None]:
         """Each backward counts as a batch, so a model that gets no gradient is done as well."""
-        if self._state["kept"] is not None:
-            yield
-            return
         with self._sensitivity.measuring():
             yield
         if is_backward or self._sensitivity.has_scores:
@@ -53,15 +55,23 @@ class Keeper:
 
     def _add_batch(self) -> None:
         totals = self._sensitivity.take()
-        if self._group is not None:
-            dist.all_reduce(totals, group=self._group)
-        if self._state["kept"] is None and totals.isfinite().all():
-            for name, (flops, score) in zip(self._sensitivity.layers, totals.tolist(), strict=True):
-                self._state["flops"][name] += flops
-                self._state["scores"][name] += score
-            self._state["batches"] += 1
-            if self._state["batches"] == AUDITED_BATCHES:
-                self._choose()
+        if self.has_chosen:
+            return
+        if self.group is not None:
+            dist.all_reduce(totals, group=self.group)
+        if not totals.isfinite().all():
+            warnings.warn(
+                "A batch gave an inf or NaN in bf16, before fp8 had started. keep_sensitive does "
+                "not count such batches.",
+                stacklevel=1,
+            )
+            return
+        for name, (flops, score) in zip(self._sensitivity.layers, totals.tolist(), strict=True):
+            self._state["flops"][name] += flops
+            self._state["scores"][name] += score
+        self._state["batches"] += 1
+        if self._state["batches"] == AUDITED_BATCHES:
+            self._choose()
 
     def _choose(self) -> None:
         kept = most_sensitive(self._state["scores"], self._state["flops"], self._budget)
@@ -79,7 +89,7 @@ class Keeper:
         return copy.deepcopy(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Another budget chooses again from the same scores. New layers start another audit."""
+        """Another budget, or fewer layers, chooses again. New layers start another audit."""
         check_version(state.get("version", STATE_VERSION), STATE_VERSION)
         names = self._sensitivity.layers
         if not (state and names.keys() <= state["scores"].keys()):
@@ -87,7 +97,8 @@ class Keeper:
             state = {"batches": 0, "flops": zeros, "scores": zeros, "kept": None, "budget": None}
         own = {key: {name: state[key][name] for name in names} for key in ("flops", "scores")}
         self._state.update(state, **own, version=STATE_VERSION)
-        if state["kept"] is not None and state["budget"] != self._budget:
+        is_other = state["budget"] != self._budget or names.keys() != state["scores"].keys()
+        if self.has_chosen and is_other:
             self._choose()
         else:
             self._hold_back()

@@ -31,16 +31,19 @@ class Monitor:
 
     def _reset(self) -> None:
         self._measured_step: int | None = None
-        self._trail: Trail | None = None
+        self._unread: list[Trail] = []
+        self._last_read: Trail | None = None
         self._warned: set[str] = set()
-        self._has_found_fault = self._missed_a_batch = False
+        self._has_found_fault = False
 
     def start_batch(self, model: nn.Module, step: int) -> None:
         """Of the batches that accumulate into one step, it measures the first."""
+        self.abort_batch()  # a skipped one has no end
         is_due = step % self.every_n_steps == 0 and step != self._measured_step
         if self._watch is None or not self._watch.layers:
             self._watch, is_due = Watch(model), True
-        self._eager.close()  # a skipped batch has no end
+        elif model is not self._watch.model:
+            raise ValueError("A monitor watches one model. Make another Fp8Monitor for this one.")
         if measures := is_due and bool(self._watch.layers):
             self._measured_step = step
             self._eager.enter_context(torch.compiler.set_stance("force_eager"))
@@ -48,43 +51,48 @@ class Monitor:
 
     def end_batch(self, device: torch.device) -> Figures:
         """Empty, unless this batch was measured."""
-        self._eager.close()
         assert self._watch is not None
-        trail = self._watch.trail
-        assert trail is not None
-        trail.end()
-        self._look_for_fault(self._trail, False)  # a batch late, so that no GPU is waited for
-        self._trail = trail
-        if figures := self._watch.finish(device):
-            self._look_for_fault(trail, True)
-            self._warn_of_losses(figures)
-        self._missed_a_batch = not trail.casts and bool(self._watch.layers)
+        self.abort_batch()
+        figures = self._watch.finish(device)
+        self._warn_of_losses(figures)
+        # The newest is left for the next batch if reading it would wait for the GPU.
+        self._read_trails(leaves_newest=not all(trail.has_arrived for trail in self._unread))
         return figures
+
+    def abort_batch(self) -> None:
+        """Stops watching it, with no collective."""
+        self._eager.close()
+        if self._watch is not None and (trail := self._watch.trail) is not None:
+            self._watch.trail = None
+            trail.end()
+            self._unread.append(trail)
 
     def stop(self) -> None:
         """Also after an exception, which a NaN may have caused."""
-        self._eager.close()
-        watch, self._watch = self._watch, None
-        if watch is not None:
-            watch.close()
-            self._look_for_fault(self._trail, False)
-            if watch.trail is not None:
-                watch.trail.end()
-                self._look_for_fault(watch.trail, True)
+        self.abort_batch()
+        if self._watch is not None:
+            self._watch.close()
+            self._read_trails(leaves_newest=False)
+        self._watch = None
         self._reset()
 
-    def _look_for_fault(self, trail: Trail | None, look_at_all: bool) -> None:
-        if self._has_found_fault or trail is None:
-            return
-        if fault := trail.first_fault(look_at_all):
-            self._has_found_fault = True
-            if self._missed_a_batch:
-                fault += (
-                    " It may have begun earlier, since compiled steps are not watched. To find "
-                    "out, resume from a checkpoint with every_n_steps=1."
+    def _read_trails(self, leaves_newest: bool) -> None:
+        while len(self._unread) > leaves_newest:
+            earlier, self._last_read = self._last_read, self._unread.pop(0)
+            if not self._has_found_fault and (fault := self._last_read.first_fault()):
+                self._has_found_fault = True
+                rank = f"Rank {dist.get_rank()}: " if dist.is_initialized() else ""
+                warnings.warn(rank + fault + self._doubt(earlier), stacklevel=1)
+
+    def _doubt(self, earlier: Trail | None) -> str:
+        assert self._watch is not None
+        for trail in filter(None, (earlier, self._last_read)):
+            if self._watch.layers.keys() - {name for name, _ in trail.casts}:
+                return (
+                    " Not every layer was seen. If some are compiled, it may have begun earlier: "
+                    "resume from a checkpoint with every_n_steps=1."
                 )
-            rank = f"Rank {dist.get_rank()}: " if dist.is_initialized() else ""
-            warnings.warn(rank + fault, stacklevel=1)
+        return ""
 
     def _warn_of_losses(self, figures: Figures) -> None:
         bad = [

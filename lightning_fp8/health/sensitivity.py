@@ -18,14 +18,23 @@ from lightning_fp8.nn.products import Plan
 
 
 class Sensitivity:
+    """With an `anchor` that requires a gradient, frozen layers get one too, and are scored.
+
+    A real training step has none, or it would keep a graph where the user's code expects none.
+    """
+
     def __init__(
-        self, layers: Mapping[str, nn.Module], plans: Sequence[Plan], device: torch.device
+        self,
+        layers: Mapping[str, nn.Module],
+        plans: Sequence[Plan],
+        device: torch.device,
+        anchor: Tensor | None = None,
     ) -> None:
         self.layers, self._plans = layers, plans
         self._totals = torch.zeros(len(layers), 1 + len(plans), dtype=torch.float64, device=device)
         self.has_scores = self._is_measuring = False
-        # Every layer's output depends on this, so that frozen ones get a gradient too.
-        self.anchor = torch.zeros((), device=device, requires_grad=True)
+        self._anchor = anchor
+        self.ran_without_gradient: set[nn.Module] = set()
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
@@ -53,9 +62,12 @@ class Sensitivity:
     ) -> Tensor:
         (x,) = (*args, *kwargs.values())
         weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-        if not (torch.is_grad_enabled() and x.numel()):
+        if not torch.is_grad_enabled() or (self._anchor is None and not output.requires_grad):
+            self.ran_without_gradient.add(layer)
             return output
-        return _Tap.apply(output, self.anchor, x.detach(), weight, partial(self._score, index))
+        if not x.numel():
+            return output
+        return _Tap.apply(output, self._anchor, x.detach(), weight, partial(self._score, index))
 
     def _score(self, index: int, x: Tensor, weight: Tensor, grad: Tensor) -> None:
         x, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1]).float()
@@ -88,7 +100,7 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, anchor: Tensor, x: Tensor, weight: Tensor, score: Any
+        ctx: Any, output: Tensor, anchor: Tensor | None, x: Tensor, weight: Tensor, score: Any
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.score = score

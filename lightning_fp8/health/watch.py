@@ -26,6 +26,7 @@ class Watch:
     """Between `start` and `finish`, `trail` notes each cast's scale. If asked, it also measures."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.layers = {n: m for n, m in model.named_modules() if isinstance(m, Fp8Layer)}
         self.trail: Trail | None = None
         self.tallies: dict[tuple[str, str], list[Tensor]] | None = None
@@ -82,8 +83,8 @@ class _Probe(NamedTuple):
 
     def see_gathered_weight(self, weight: Fp8Weight) -> None:
         """Only this rank's shard is here in high precision."""
-        if self.watch.tallies is None or in_backward():
-            return  # and not noted in the trail, since the next batch writes over its scale
+        if not self._note("weight", weight):
+            return
         shard = self.watch.shards[self.name]
         mesh, own = shard.device_mesh, shard._local_tensor
         first_row = mesh.get_local_rank(mesh.ndim - 1) * ceil_div(len(shard), mesh.shape[-1])
@@ -96,7 +97,7 @@ class _Probe(NamedTuple):
         is_recomputed = operand != "grad" and in_backward()
         if trail is None or scale is None or is_recomputed:
             return False
-        trail.casts.append((self.name, operand, scale))
+        trail.note(self.name, operand, scale)
         return self.watch.tallies is not None
 
     def _measure(

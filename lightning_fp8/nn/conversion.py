@@ -1,8 +1,9 @@
 """A model's conversion for the length of a run: what every front end keeps, saves and restores."""
 
-import contextlib
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightning_fp8.health.keeping import Keeper
 from lightning_fp8.nn.convert import convert_with, judge_layers
 from lightning_fp8.nn.options import Options
 from lightning_fp8.nn.report import Report
+from lightning_fp8.recompute.apply import forget_plans
 
 
 class Conversion:
@@ -37,7 +39,7 @@ class Conversion:
         self._options, self._device, self.announce = options, device, announce
         self._model: Callable[[], Any] = weakref.ref(model)
         self._group = dist.group.WORLD if is_shared else None
-        self._optimizers: list[Optimizer] | None = None
+        self._optimizers: Container[Optimizer] | None = None
         self.after_change: weakref.WeakMethod | None = None
         self._keeper: Keeper | None = None
         if options.keep_sensitive is not None:
@@ -48,12 +50,13 @@ class Conversion:
 
     def _convert(self, earlier: Report | None) -> None:
         self._held_back = {} if self._keeper is None else self._keeper.held_back
+        self.is_auditing = self._keeper is not None and not self._keeper.has_chosen
         self.report = convert_with(self._model(), self._options, self._device, self._held_back)
         if self.report != earlier and (self.report.converted or self._held_back):
             self.announce(str(self.report))
         self.follow(self._optimizers)
 
-    def follow(self, optimizers: list[Optimizer] | None) -> None:
+    def follow(self, optimizers: Container[Optimizer] | None) -> None:
         """Tells it which optimizers belong to the run."""
         self._optimizers = optimizers
         if (history := self.report.history) is not None:
@@ -61,19 +64,29 @@ class Conversion:
 
     def settle(self) -> None:
         """Puts the audit's choice into effect, once there is one. Call it between steps."""
-        if self._keeper is not None and self._keeper.held_back is not self._held_back:
-            self._convert(self.report)
-            if self.after_change is not None and (follow_change := self.after_change()):
-                follow_change()
+        if self._keeper is not None and self._keeper.held_back != self._held_back:
+            with torch.inference_mode(False):  # this step may be one of evaluation
+                self._convert(self.report)
+                forget_plans(self._model())
+                if self.after_change is not None and (follow_change := self.after_change()):
+                    follow_change()
 
-    @contextlib.contextmanager
-    def running(self, is_backward: bool = False) -> Iterator[None]:
-        """Put it around each forward and each backward."""
-        if self._keeper is None:
-            yield
-        else:
-            with self._keeper.auditing(is_backward):
-                yield
+    def forward(self) -> AbstractContextManager[None]:
+        """Put it around each forward."""
+        self.settle()
+        return self._auditing(is_backward=False)
+
+    def backward(self) -> AbstractContextManager[None]:
+        return self._auditing(is_backward=True)
+
+    def _auditing(self, is_backward: bool) -> AbstractContextManager[None]:
+        if self._keeper is None or not self.is_auditing:
+            return nullcontext()
+        return self._keeper.auditing(is_backward)
+
+    def warn_if_unchosen(self, consequence: str) -> None:
+        if self._keeper is not None and not self._keeper.has_chosen:
+            warnings.warn(f"keep_sensitive has made no choice, so {consequence}", stacklevel=1)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"sensitive": self._keeper, "amax_history": self.report.history}
@@ -89,6 +102,8 @@ class Conversion:
     def close(self) -> None:
         self._group = self.after_change = None
         self.follow(None)
+        if self._keeper is not None:
+            self._keeper.group = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A Trainer is pickled to start processes, each of which converts the model again.

@@ -87,7 +87,8 @@ def convert_with(
         name: enable_fp8(module, options.recipe, options.emulate) for name, module in chosen.items()
     }
     close_fast_paths(model, set(layers.values()))
-    fused, unfused = fuse_modules(model, options.fuse)
+    # Also for layers that are yet to be converted, since sharding fixes a block's class for good.
+    fused, unfused = fuse_modules(model, options.fuse and bool(layers or held_back))
     compile_only(model, compiled)
     history = _history(layers, options)
     report = Report(list(layers), skipped, fused, unfused, options.recipe, not native, history)

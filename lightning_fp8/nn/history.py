@@ -3,6 +3,7 @@
 import functools
 import warnings
 import weakref
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,7 +54,7 @@ class AmaxHistory:
         # Set by front ends whose ranks step together, so that one rank's history serves them all.
         self.process_group: dist.ProcessGroup | None = None
         # Set by front ends that know which optimizers belong to the run.
-        self.optimizers: list[Optimizer] | None = None
+        self.optimizers: Container[Optimizer] | None = None
         # Weak, or the layers and their weights would outlive the model until a garbage collection.
         self._layers: weakref.WeakValueDictionary[int, Fp8Layer] = weakref.WeakValueDictionary()
         _live_histories()[id(self)] = self

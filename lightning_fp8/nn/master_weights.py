@@ -8,14 +8,19 @@ from torch import Tensor, nn
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
-def upcast_to_fp32(model: nn.Module, frozen_too: bool) -> dict[str, torch.dtype]:
+def upcast_to_fp32(
+    model: nn.Module, frozen_too: bool, frozen_modules: bool = True
+) -> dict[str, torch.dtype]:
     """Upcasts in place, and returns the name and former dtype of each tensor that it changed.
 
     Frozen matrices, such as the base of a LoRA model, need no upcast: no update is lost in them.
+    Without `frozen_modules`, neither do the vectors of a module that is wholly frozen.
     """
     changed: dict[Tensor, torch.dtype] = {}
     for module in model.modules():
-        own = module.parameters(recurse=False)
+        own = list(module.parameters(recurse=False))
+        if not (frozen_modules or any(param.requires_grad for param in own)):
+            continue
         params = [p for p in own if frozen_too or p.requires_grad or p.ndim < 2]
         if any(param.dtype in HALF_DTYPES for param in params):
             # Operators such as batch norm want their statistics in the dtype of their weights.

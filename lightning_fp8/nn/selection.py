@@ -34,7 +34,9 @@ def select_layers(
     for name, module in modules.items():
         if stock_class(module):
             aliases.setdefault(module, []).append(name)
-    _check_globs(skip, [name for names in aliases.values() for name in names])
+    for glob in skip:
+        if error := glob_error(model, glob):
+            raise error
     heads = _output_heads(model, aliases)
     wide_together = {
         layer for group in groups if _joint_width(group) >= min_width for layer in group
@@ -66,15 +68,16 @@ def _matches(name: str, glob: str) -> bool:
     return any(path == glob or fnmatchcase(path, glob) for path in paths)
 
 
-def _check_globs(globs: tuple[str, ...], names: list[str]) -> None:
-    for glob in globs:
-        if not any(_matches(name, glob) for name in names):
-            nearest = difflib.get_close_matches(glob, names, n=5, cutoff=0)
-            hint = f" Try '*{glob}'." if any(_matches(name, f"*{glob}") for name in names) else ""
-            raise ValueError(
-                f"skip={glob!r} matches no linear layer.{hint} Globs match whole names, and the "
-                f"nearest of the {len(names)} here are: {', '.join(nearest)}."
-            )
+def glob_error(model: nn.Module, glob: str) -> ValueError | None:
+    names = [name for name, m in model.named_modules(remove_duplicate=False) if stock_class(m)]
+    if any(_matches(name, glob) for name in names):
+        return None
+    nearest = difflib.get_close_matches(glob, names, n=5, cutoff=0)
+    hint = f" Try '*{glob}'." if any(_matches(name, f"*{glob}") for name in names) else ""
+    return ValueError(
+        f"skip={glob!r} matches no linear layer.{hint} Globs match whole names, and the "
+        f"nearest of the {len(names)} here are: {', '.join(nearest)}."
+    )
 
 
 def _output_heads(model: nn.Module, aliases: dict[nn.Module, list[str]]) -> set[nn.Module]:

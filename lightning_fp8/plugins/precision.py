@@ -1,17 +1,19 @@
 """The Lightning precision plugin."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins.precision import Precision
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_fp8.health.keeping import AUDITED_BATCHES
 from lightning_fp8.nn.conversion import Conversion
 from lightning_fp8.nn.report import Report
 from lightning_fp8.plugins.master_weights import MasterWeights
@@ -32,13 +34,11 @@ class Fp8Precision(Fp8PrecisionBase, Precision):
 
     conversion: Conversion | None = None
     _masters: MasterWeights | None = None
+    _is_fitting = False
 
     @property
     def report(self) -> Report | None:
         return None if self.conversion is None else self.conversion.report
-
-    def _running(self, is_backward: bool) -> AbstractContextManager[None]:
-        return nullcontext() if self.conversion is None else self.conversion.running(is_backward)
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
@@ -53,6 +53,7 @@ class Fp8Precision(Fp8PrecisionBase, Precision):
         self.conversion = Conversion(
             module, self.options, device, is_shared, rank_zero_info, self.report
         )
+        self._is_fitting = module.trainer.state.fn == TrainerFn.FITTING
         if self.precision == "bf16-mixed":
             self._masters = MasterWeights(module)
         return self._casts.convert_module(module)
@@ -67,7 +68,7 @@ class Fp8Precision(Fp8PrecisionBase, Precision):
 
     @override
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        with self._running(is_backward=True):
+        with self.conversion.backward() if self.conversion else nullcontext():
             super().backward(*args, **kwargs)
 
     @override
@@ -86,9 +87,7 @@ class Fp8Precision(Fp8PrecisionBase, Precision):
     @override
     @contextmanager
     def forward_context(self) -> Iterator[None]:
-        if self.conversion is not None:
-            self.conversion.settle()
-        with self._running(is_backward=False), self._casting():
+        with self.conversion.forward() if self.conversion else nullcontext(), self._casting():
             yield
 
     @override
@@ -109,4 +108,9 @@ class Fp8Precision(Fp8PrecisionBase, Precision):
     def teardown(self) -> None:
         self._masters = None
         if self.conversion is not None:
+            self.conversion.warn_if_unchosen(
+                f"this whole run was in bf16. fp8 starts after {AUDITED_BATCHES} training batches."
+                if self._is_fitting
+                else "this evaluation was in bf16. Pass ckpt_path= to restore a run's choice."
+            )
             self.conversion.close()

@@ -43,7 +43,7 @@ class Fp8PrecisionBase(Precision):
         )
         self.precision = precision
         self._casts = HalfPrecision("bf16-true") if precision == "bf16-true" else Precision()
-        self._device_type = "cpu"
+        self._device_type: str | None = None
 
     @classmethod
     def in_place_of(cls, plugin: Precision) -> Self:
@@ -73,5 +73,6 @@ class Fp8PrecisionBase(Precision):
     def _casting(self) -> AbstractContextManager[Any]:
         if self.precision == "bf16-true":
             return self._casts.forward_context()
+        device_type = self._device_type or ("cuda" if torch.cuda.is_available() else "cpu")
         # A cached bf16 weight would go stale when manual optimisation steps inside this context.
-        return torch.autocast(self._device_type, torch.bfloat16, cache_enabled=False)
+        return torch.autocast(device_type, torch.bfloat16, cache_enabled=False)

@@ -62,6 +62,14 @@ def apply_options(model: nn.Module, options: Options) -> tuple[RecomputeReport, 
     return report, planner
 
 
+def forget_plans(model: nn.Module) -> None:
+    """For when its blocks have changed what they save, so that a budget is measured again."""
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        if isinstance(forward, RecomputedForward) and forward.planner is not None:
+            forward.planner.forget()
+
+
 def _remove(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(forward := vars(module).get("forward"), RecomputedForward):

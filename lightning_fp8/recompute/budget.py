@@ -82,6 +82,9 @@ class Planner:
         self._outside: Sizes = {}
         self._outside_bytes = self._shared_bytes = 0
 
+    def forget(self) -> None:
+        self.has_plan, self._profiles, self._shared_bytes = False, {}, 0
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Planner, (self.budget, self.report)
 

@@ -26,7 +26,7 @@ from lightning_fp8.comm.meta_init import has_meta_tensors
 from lightning_fp8.comm.ranks import disagreement
 from lightning_fp8.comm.sharded_model import ShardedModel
 from lightning_fp8.comm.sharding import (
-    check_optimizers,
+    check_groups,
     keeping_attributes,
     move_all_but_shards,
     shard,
@@ -159,7 +159,7 @@ class Fp8FSDPStrategy(ModelParallelStrategy):
             loop.inference_mode = False
         if fitting:
             self.setup_optimizers(trainer)
-            check_optimizers(self.optimizers)
+            check_groups(group for each in self.optimizers for group in each.param_groups)
         self.setup_precision_plugin()
 
     def _shard(self, to_be_loaded: Collection[str] = ()) -> None:

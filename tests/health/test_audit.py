@@ -152,6 +152,7 @@ def test_it_prints_and_draws():
         ({"loss_fn": lambda model, x: squares(model, x).item()}, "not float"),
         ({"loss_fn": lambda model, x: squares(model, x).detach()}, "No gradient reached"),
         ({"model": nn.Linear(32, 3)}, "unsupported shape"),
+        ({"keep_sensitive": 0.1}, "Unknown option"),
         ({"high_precision": "output"}, "Leave one of the two out"),
     ],
 )
@@ -159,3 +160,14 @@ def test_bad_input_is_named(changes, message):
     arguments = {"model": Branches(), "batches": [torch.randn(2, 32)], "loss_fn": squares}
     with pytest.raises((ValueError, TypeError), match=message):
         audit(**arguments | changes)
+
+
+def test_layers_that_ran_without_gradients_are_not_passed_off_as_harmless():
+    def loss(model, x):
+        with torch.no_grad():
+            x = model.branches[0](x)
+        return model.branches[1](x).sum()
+
+    with pytest.warns(UserWarning, match="1 layers, such as branches.0, ran without gradients"):
+        result = audit(Branches(), [torch.randn(4, 32)], loss)
+    assert "branches.0" not in result.layers

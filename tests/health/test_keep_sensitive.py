@@ -132,7 +132,9 @@ def test_a_batch_with_a_nan_is_not_counted():
             self.zero_grad()
 
     data = list(batches(STEPS))
-    assert kept(fit(Spiking(), batches(STEPS))) == audited(data[:2] + data[3 : AUDITED_BATCHES + 1])
+    with pytest.warns(UserWarning, match="inf or NaN in bf16"):
+        chosen = kept(fit(Spiking(), batches(STEPS)))
+    assert chosen == audited(data[:2] + data[3 : AUDITED_BATCHES + 1])
 
 
 def test_state_of_version_1_loads_and_a_newer_one_is_refused():
@@ -149,3 +151,39 @@ def test_state_of_version_1_loads_and_a_newer_one_is_refused():
 def test_a_bad_budget_is_refused(budget):
     with pytest.raises(ValueError, match="keep_sensitive is a share"):
         Fp8Precision(keep_sensitive=budget)
+
+
+def test_a_run_that_never_reached_fp8_says_so():
+    with pytest.warns(UserWarning, match="this whole run was in bf16"):
+        fit(LanguageModel(), batches(2))
+    trainer = quiet_trainer(plugins=[Fp8Precision(keep_sensitive=0.1)])
+    with pytest.warns(UserWarning, match="Pass ckpt_path="):
+        trainer.test(LanguageModel(), batches(1), verbose=False)
+
+
+def test_frozen_parts_keep_no_graph_during_the_audit():
+    class FrozenFront(LanguageModel):
+        def training_step(self, tokens):
+            assert not self.net.model.layers[0].mlp(torch.ones(1, 64)).requires_grad
+            return self(tokens)
+
+    model = FrozenFront()
+    model.net.model.layers[0].requires_grad_(False)
+    assert kept(fit(model, batches(STEPS)))
+
+
+def test_a_memory_budget_is_planned_again_for_fp8():
+    plans = []
+    for budget in (0.001, None):  # the first is too small for any layer
+        callback = ActivationCheckpointing(memory_budget=0.7)
+        fit(LanguageModel(), batches(STEPS), budget=budget, callbacks=[callback])
+        plans.append(callback.report)
+    assert plans[0] == plans[1]
+
+
+def fused_when_sharded(rank):
+    return fit(LanguageModel(), batches(STEPS), budget=0.001, strategy="fp8_fsdp").report.fused
+
+
+def test_sharded_blocks_are_fused_after_the_audit():
+    assert on_ranks(fused_when_sharded, world_size=1) == [[f"net.model.layers.{i}" for i in (0, 1)]]

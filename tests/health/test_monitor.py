@@ -1,5 +1,6 @@
 """`Fp8Monitor` reports what the casts did, and changes nothing."""
 
+import contextlib
 import copy
 import csv
 import warnings
@@ -130,7 +131,7 @@ def test_it_logs_every_n_steps_and_a_copy_of_the_model_leaves_it_behind(tmp_path
     assert float(rows[-1][f"fp8/{name}/grad_snr_db"]) == latest[name]["grad"]["snr_db"] > 30
 
 
-def test_other_steps_only_read_one_scale():
+def test_other_steps_only_gather_the_scales():
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             counts[-1][func.__name__.partition(".")[0]] += 1
@@ -145,7 +146,7 @@ def test_other_steps_only_read_one_scale():
             monitor.start_batch(model, step) if step < 3 else monitor.stop()
             model(tokens).backward()
             step < 3 and monitor.end_batch(torch.device("cpu"))
-    assert counts[2] - counts[3] == {"amax": 1}
+    assert counts[2] - counts[3] == {"_foreach_norm": 1, "stack": 1, "empty": 1}
 
 
 def test_it_measures_compiled_blocks_and_costs_no_graph():
@@ -207,9 +208,9 @@ def test_it_warns_once_of_a_layer_that_goes_bad():
 
 FAULTS = {
     "weight": "step 2 is in the weight of blocks.1.down.",
-    "output": "step 2 is in the input of blocks.2.up. It came from blocks.1.down",
-    "gradient": "step 2 is in the gradient that reaches blocks.1.down. It came from blocks.2.up",
-    "batch": "step 2 is in the input of blocks.0.up. No fp8 layer ran before it",
+    "output": "input of blocks.2.up. The last layer with finite operands was blocks.1.down",
+    "gradient": "reaches blocks.1.down. The last layer with finite operands was blocks.2.up",
+    "batch": "step 2 is in the input of blocks.0.up. No cast was seen before it",
     "loss": "blocks.2.down. Forward was finite up to blocks.2.down, so look at the head",
 }
 
@@ -242,3 +243,54 @@ def test_settings_that_would_do_nothing_are_refused():
         quiet_trainer(callbacks=[Fp8Monitor()]).fit(Stack(), points())
     with pytest.raises(ValueError, match="A second Fp8Monitor"):
         fit(Stack(), points(), callbacks=[Fp8Monitor(5)])
+
+
+def test_a_fault_in_one_branch_is_named_at_once_in_a_plain_loop():
+    model, monitor, x = Stack(), Fp8Monitor(), torch.randn(4, 16)
+    convert(model.blocks[:2])
+    with monitor.watching(model, 0):
+        (model.blocks[0](x) + model.blocks[1](x)).sum().backward()
+    expected = pytest.warns(UserWarning, match="step 1 is in the input of blocks.1.up")
+    with expected, monitor.watching(model, 1):
+        (model.blocks[0](x) + model.blocks[1](x * torch.nan)).sum().backward()
+
+
+@pytest.mark.filterwarnings("error:.*inf or NaN")
+def test_the_padding_of_block_scales_is_no_fault(device):
+    layer = torch.nn.Linear(128, 16).to(device)
+    convert(layer, "blockwise", min_width=0)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new memory with NaN
+    try:
+        figures = measured(layer, lambda: layer(torch.ones(4, 128, device=device)).sum().backward())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert figures[""]["input"]["amax"] == 1
+
+
+def weight_fault_on_rank(rank):
+    class Faulty(Stack):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 1 and rank == 1:
+                self.blocks[1].down.weight.data.to_local()[0, 0] = torch.inf
+
+    return monitor_warnings(Faulty(), points(), every=100, devices=2, strategy="fp8_fsdp")
+
+
+def test_a_sharded_weight_is_named_too():
+    assert on_ranks(weight_fault_on_rank)[0] == [
+        "Rank 0: The first inf or NaN of step 1 is in the weight of blocks.1.down."
+    ]
+
+
+def test_an_exception_does_not_move_the_schedule_on_which_ranks_meet():
+    model, monitor, counts = Stack(), Fp8Monitor(3), []
+    convert(model)
+    for step, x in enumerate(points(4)):
+        with contextlib.suppress(MemoryError), monitor.watching(model, step) as metrics:
+            model(x).sum().backward()
+            if step == 1:
+                raise MemoryError
+        counts.append(len(metrics))
+    assert counts == [72, 0, 0, 72]
+    with pytest.raises(ValueError, match="watches one model"), monitor.watching(Stack(), 4):
+        pass

@@ -1,15 +1,19 @@
 """`Fp8Accelerator` and its settings."""
 
 import copy
+import gc
 import json
+import pickle
 
 import pytest
 import torch
 from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs
+from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import FSDPModule
 
 from lightning_fp8.accelerate.settings import VARIABLE
 from lightning_fp8.nn.recipe import resolve_recipe
+from tests.support.helpers import small_llama
 from tests.support.loops import accelerator_on, set_up, train
 from tests.support.ranks import on_ranks
 from tests.support.sharding import Stack, Wire, points
@@ -123,7 +127,7 @@ def fsdp_options(rank):
     with pytest.raises(ValueError, match="Did you mean 'LlamaMLP'"):
         set_up(accelerator_on(rank, wrapping | {"transformer_cls_names_to_wrap": "LlamaMlp"}))
     with pytest.raises(ValueError, match="without fsdp_ignored_modules"):
-        set_up(accelerator_on(rank, {"ignored_modules": "head"}))
+        accelerator_on(rank, {"ignored_modules": "head"})
     hook = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
     with pytest.raises(ValueError, match="DDP takes one hook"):
         set_up(accelerator_on(rank, fp16_gradients=True, kwargs_handlers=[hook]))
@@ -131,3 +135,53 @@ def fsdp_options(rank):
 
 def test_accelerates_fsdp_options_are_followed_or_refused():
     on_ranks(fsdp_options)
+
+
+def sharded_lives(rank):
+    gc.disable()
+    data, first = batches(3), accelerator_on(rank, {})
+    expected = train(first, *set_up(first), data)
+    del first  # its model is garbage now, which one rank alone collects
+    if rank == 0:
+        gc.collect()
+    accelerator, module = accelerator_on(rank, {}), LanguageModel()
+    optimizer = module.configure_optimizers()
+    model = accelerator.prepare(module)  # to evaluate first
+    assert train(accelerator, *accelerator.prepare(model, optimizer), data) == expected
+
+    accelerator = accelerator_on(rank, {}, recipe="rowwise")
+    assert train(accelerator, *set_up(accelerator, model), data)[0] < expected[0]
+    assert str(accelerator.report.recipe) == "rowwise"
+
+
+def test_sharded_models_come_and_go_and_change_hands():
+    on_ranks(sharded_lives)
+
+
+def test_settings_need_to_fit_only_one_of_the_models():
+    accelerator = accelerator_on(skip="*.down_proj", activation_checkpointing=True)
+    head, _ = accelerator.prepare(torch.nn.Linear(16, 16), torch.nn.CrossEntropyLoss())
+    with pytest.raises(ValueError, match="matches no linear layer"):
+        accelerator.backward(head(torch.ones(16)).sum())
+    assert len(train(accelerator, *set_up(accelerator), batches(1))) == 1
+
+    accelerator = accelerator_on(activation_checkpointing=True)
+    with pytest.raises(ValueError, match="no repeated blocks"):
+        accelerator.backward(accelerator.prepare(torch.nn.Linear(16, 16))(torch.ones(16)).sum())
+
+
+def test_lora_on_a_bf16_model_generates_and_the_accelerator_pickles():
+    accelerator = accelerator_on(async_checkpoint=True)
+    model = accelerator.prepare(get_peft_model(small_llama().bfloat16(), LoraConfig()))
+    prompt = torch.tensor([[5]])
+    assert accelerator.unwrap_model(model).generate(prompt, max_new_tokens=1).shape == (1, 2)
+    accelerator.free_memory()
+    assert pickle.loads(pickle.dumps(accelerator)).settings == accelerator.settings
+
+
+@pytest.mark.parametrize(("launcher", "expected"), [("stock", "bf16"), ("ours", "no")])
+def test_only_our_launchers_no_is_a_choice(launcher, expected, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    if launcher == "ours":
+        monkeypatch.setenv(VARIABLE, "{}")
+    assert accelerator_on().mixed_precision == expected

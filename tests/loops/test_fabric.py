@@ -1,5 +1,6 @@
 """The plugin and the strategies in Fabric."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,7 @@ def sharded_extras(rank):
         module = Stack()
     assert module.head.weight.is_meta
     model = fabric.setup_module(module)
-    with pytest.raises(ValueError, match="in one call"):
+    with pytest.raises(ValueError, match="not the sharded model's"):
         fabric.setup_optimizers(Stack().configure_optimizers())
     optimizer = fabric.setup_optimizers(module.configure_optimizers())
     x, losses = next(iter(points(1, rank))), []
@@ -126,16 +127,30 @@ def test_where_there_is_a_gpu_the_conversion_waits_for_the_models_device(monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(torch.accelerator, "is_available", lambda: True)
         model, optimizer = set_up(fabric := fabric_on())
-    assert not fabric.strategy.precision.run.conversions
+    assert not fabric.strategy.precision.run.models
     assert train(fabric, model, optimizer, batches(2)) == expected
+
+
+def test_the_audit_can_end_among_pending_graphs_and_before_an_evaluation():
+    fabric, module = fabric_on(recipe="delayed", keep_sensitive=0.2), LanguageModel()
+    module.net.gradient_checkpointing_enable()
+    model, optimizer = set_up(fabric, module)
+    for _ in range(3):
+        for loss in [model(tokens) for tokens in batches(3)]:
+            fabric.backward(loss)
+    with torch.inference_mode():
+        model(next(iter(batches())))
+    train(fabric, model, optimizer, batches(2))
+    assert fabric.strategy.precision.report.history.state_dict()["history"].any()
+    assert pickle.loads(pickle.dumps(fabric.strategy.precision)).options.keep_sensitive == 0.2
 
 
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="matches no linear layer"):
-        fabric_on(skip="nothing").setup(Stack())
+        train(fabric := fabric_on(skip="nothing"), *set_up(fabric), batches(1))
     with pytest.raises(ValueError, match=r"from lightning_fp8\.fabric"):
         Fabric(accelerator="cpu", strategy="fp8_fsdp", plugins=[lightning_fp8.Fp8Precision()])
     with pytest.raises(RuntimeError, match="Set the model up first"):
-        Fp8Precision().load_state_dict({"version": 1, "models": [{}]})
+        Fp8Precision().load_state_dict({"version": 1, "models": [{"sensitive": {}}]})
     with pytest.raises(ValueError, match="Upgrade lightning_fp8"):
         Fp8Precision().load_state_dict({"version": 2})

@@ -59,6 +59,7 @@ layer = type(trainer.model.model.layers[0].mlp.up_proj).__name__
 trainer.accelerator.print("RESULT", json.dumps([unbroken, resumed, layer]))
 """
 FSDP = "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}\n"
+TENSOR_PARALLEL = "parallelism_config: {parallelism_config_tp_size: 2}"
 WHOLE_FSDP = FSDP.replace("}", ", fsdp_state_dict_type: FULL_STATE_DICT}")
 
 
@@ -124,7 +125,11 @@ def test_a_transformers_trainer_trains_saves_and_resumes(config, tmp_path):
         ("lightning-fp8: {}", [], "Did you mean 'lightning_fp8'"),
         ("lightning_fp8:\nrecipe: rowwise", [], "Indent it"),
         ("lightning_fp8: rowwise", [], "takes keys with their values"),
-        ("fsdp_config: {lightning_fp8: {}}", [], "Move it to the top level"),
+        ("fsdp_config: {lightning_fp8: {}}", [], "Use the top-level lightning_fp8"),
+        ("fsdp_config: {fp8_all_gather: false}", [], "would do nothing inside fsdp_config"),
+        (f"{FSDP}num_processes: 2", ["--fsdp_auto_wrap_policy=SIZE_BASED_WRAP"], "block by block"),
+        (f"{FSDP}num_processes: 2\n{TENSOR_PARALLEL}", [], "tensor, context or sequence"),
+        ("debug: false", ["--skip=a", "--skip", "b"], "Put commas between"),
         ("lightning_fp8: {fuse: true, fuse: false}", [], "'fuse' is there twice"),
         ("lightning_fp8:\n  skip: *.mlp", [], "in quotes"),
         ("lightning_fp8: {margin: 1}", [], "does nothing without"),
@@ -159,7 +164,10 @@ def test_a_mistake_is_named_before_any_worker_starts(
         ("--compile --fuse false", {"compile": True, "fuse": False}),
         ("--activation_checkpointing", {"activation_checkpointing": True}),
         ("--activation-checkpointing selective", {"activation_checkpointing": "selective"}),
-        ("--keep_sensitive 0.1 --grad_format=e5m2", {"keep_sensitive": 0.1, "grad_format": "e5m2"}),
+        (
+            "--keep_sensitive 1e-1 --grad_format=e5m2",
+            {"keep_sensitive": 0.1, "grad_format": "e5m2"},
+        ),
     ],
 )
 def test_flags_take_the_values_that_keys_do(words, section):
@@ -167,6 +175,30 @@ def test_flags_take_the_values_that_keys_do(words, section):
     assert (found, args.training_script, args.training_script_args) == (
         section, "train.py", ["--compile"],
     )  # fmt: skip
+
+
+def test_help_lists_our_flags_and_accelerates(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["lightning-fp8", "launch", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert {"--async_checkpoint", "--num_processes"} < set(capsys.readouterr().out.split())
+
+
+def test_a_failed_last_save_fails_the_script(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import resource, torch, accelerate\n"
+        "accelerator = accelerate.Accelerator(cpu=True, async_checkpoint=True)\n"
+        "accelerator.prepare(torch.nn.Linear(512, 512))\n"
+        "accelerator.save_state('first')\n"
+        "accelerator.wait_for_checkpoints()\n"
+        "(writer,) = __import__('psutil').Process().children()\n"
+        "writer.rlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
+        "accelerator.save_state('second')\n"
+    )
+    command = [sys.executable, "-m", "lightning_fp8.accelerate.worker", "script", "train.py"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert "Could not write checkpoint" in run.stderr
 
 
 def test_stock_launch_refuses_the_section(tmp_path):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from lightning_fp8 import CheckpointError
 from lightning_fp8.accelerate.fsdp import shard_on_cpu_too
-from lightning_fp8.checkpoint import bundles
+from lightning_fp8.checkpoint import bundles, files
 from lightning_fp8.comm.full_state import whole
 from tests.support.helpers import assert_equal
 from tests.support.loops import accelerator_on, scramble, set_up, train
@@ -244,7 +244,7 @@ def test_a_folder_removed_during_its_write_is_an_error(tmp_path, slow_disk):
     assert names(tmp_path) == []
 
 
-@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize("ending", [0, signal.SIGTERM, signal.SIGKILL])
 def test_the_save_outlives_its_script(ending, tmp_path):
     code = f"""
         import os, torch
@@ -253,8 +253,76 @@ def test_the_save_outlives_its_script(ending, tmp_path):
         model = accelerator.prepare(torch.nn.Linear(2048, 2048))
         model.weight.data.fill_(3)
         accelerator.save_state("saved")
-        {ending}
+        os.kill(os.getpid(), {ending:d})
     """
     # The writer holds the script's output open, so this returns when both have ended.
-    assert run_script(code, tmp_path).returncode == (-signal.SIGKILL if ending else 0)
+    assert run_script(code, tmp_path).returncode == -ending
     assert load_file(tmp_path / "saved/model.safetensors")["weight"].eq(3).all()
+
+
+def test_sigterm_waits_for_the_write(tmp_path, slow_disk, monkeypatch):
+    accelerator, *_ = start()
+    accelerator.save_state(tmp_path)
+    found, send = [], signal.raise_signal
+    monkeypatch.setattr(signal, "raise_signal", lambda _: found.extend(names(tmp_path)))
+    send(signal.SIGTERM)
+    assert "model.safetensors" in found
+
+
+def hooks_on_each_rank(rank, folder):
+    def hook(models, weights, folder):
+        Path(folder, "data").mkdir(exist_ok=True)
+        Path(folder, f"data/rank{rank}").touch()
+        accelerator.wait_for_everyone()
+
+    accelerator, *_ = start(rank)
+    accelerator.register_save_state_pre_hook(hook)
+    accelerator.save_state(folder)
+    accelerator.end_training()
+
+
+def test_every_ranks_hook_keeps_its_files(tmp_path):
+    on_ranks(hooks_on_each_rank, tmp_path)
+    assert names(tmp_path / "data") == ["rank0", "rank1"]
+
+
+def test_a_file_that_the_script_writes_after_the_call_stays(tmp_path, slow_disk):
+    accelerator, *_ = start()
+    accelerator.save_state(tmp_path)
+    (tmp_path / "model.safetensors").write_text("the final model")
+    accelerator.end_training()
+    assert (tmp_path / "model.safetensors").read_text() == "the final model"
+    assert "optimizer.bin" in names(tmp_path)
+
+
+def test_a_later_save_removes_what_a_killed_one_left(tmp_path):
+    left = tmp_path / "step_9" / files.temporary_name()
+    left.mkdir(parents=True)
+    os.utime(left, (0, 0))
+    start()[0].save_state(tmp_path / "step_10")
+    assert not left.exists()
+
+
+def test_a_resumed_run_numbers_on_and_so_keeps_its_newest(tmp_path):
+    for is_resumed in (False, True):
+        accelerator, *_ = start(project_config=automatic(tmp_path, 2))
+        if is_resumed:
+            accelerator.load_state()
+        for _ in range(3):
+            accelerator.save_state()
+        accelerator.end_training()
+    assert names(tmp_path / "checkpoints") == ["checkpoint_4", "checkpoint_5"]
+
+
+def test_fp8s_state_goes_with_the_models_that_accelerate_saves(tmp_path):
+    accelerator, earlier_model, _ = start(recipe="delayed")
+    accelerator.free_memory()
+    train(accelerator, *set_up(accelerator), batches(2))
+    saved = accelerator.report.history.state_dict()["history"]
+    accelerator.save_state(tmp_path)
+    accelerator, *_ = start(recipe="delayed")
+    (tmp_path / "random_states_0.pkl").unlink()  # as on another node, with save_on_each_node
+    accelerator.load_state(tmp_path)
+    assert saved.any()
+    assert_equal(accelerator.report.history.state_dict()["history"], saved)
+    del earlier_model

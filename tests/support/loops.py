@@ -8,11 +8,12 @@ from accelerate.state import AcceleratorState, GradientState
 from lightning import Fabric
 
 from lightning_fp8 import fabric as ours
-from lightning_fp8.accelerate import Fp8Accelerator
+from lightning_fp8.accelerate import Fp8Accelerator, endings
 from tests.support.training import LanguageModel
 
 
 def forget_accelerate():
+    endings.wait_for_all()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     os.environ.pop("ACCELERATE_USE_FSDP", None)

@@ -84,9 +84,11 @@ def store_tile_scale(
     if SCALING == "tensor":
         tl.store(scale, tl.div_rn(1.0, multiplier), (row_tile == 0) & (col_tile == 0))
     else:
-        tl.store(
-            scale + row_tile * square_scale_stride(cols) + col_tile, tl.div_rn(1.0, multiplier)
-        )
+        # A row's last tile fills its padding too, so that the scales are finite if the data is.
+        stride, places = square_scale_stride(cols), col_tile + tl.arange(0, 4)
+        is_last = col_tile == tl.cdiv(cols, 128) - 1
+        own = (places == col_tile) | (is_last & (places < stride))
+        tl.store(scale + row_tile * stride + places, tl.div_rn(1.0, multiplier), own)
 
 
 @triton.jit
