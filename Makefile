@@ -20,10 +20,13 @@ test: .venv/ready
 	.venv/bin/python $(PYTEST)
 	.venv/bin/python $(PYTEST) --route=interpreted
 
-# What leans on torch's private names, its compiler or Triton's language.
+# What leans on private names of torch and Accelerate, on the compiler or on Triton's language.
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/nn tests/recompute \
-		tests/checkpoint/test_contents.py \
+		tests/checkpoint/test_contents.py tests/health/test_audit.py \
+		tests/health/test_monitor.py::test_it_measures_compiled_blocks_and_costs_no_graph \
+		tests/loops/test_parity.py tests/loops/test_save_state.py::test_so_it_is_on_two_ranks \
+		tests/loops/test_launch.py::test_a_module_under_fsdp \
 		tests/fusion/test_compile.py::test_with_recomputation_and_sharding \
 		tests/sharding/test_hooks_and_manual_steps.py::test_manual_steps_average_over_the_ranks
 	.venv-oldest/bin/python $(PYTEST) tests/kernels tests/fusion/test_modules.py --route=interpreted
@@ -51,5 +54,5 @@ $(UV):
 
 .venv-oldest/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
-	$(INSTALL) 'torch==2.11.*'
+	$(INSTALL) 'torch==2.11.*' 'accelerate==1.15.*'
 	touch $@

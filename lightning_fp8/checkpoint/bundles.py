@@ -132,6 +132,7 @@ def finish_move(target: Path) -> None:
             (committed / name).rename(target / name)
         for folder in {target, *((target / name).parent for name in names)}:
             files.sync_folder(folder)
+    with contextlib.suppress(OSError):  # another rank may be first, or still hold the lock
         files.remove(Location(str(committed)))
 
 

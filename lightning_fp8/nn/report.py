@@ -39,7 +39,7 @@ class Report:
         if self.fused:
             more = f" and {len(self.fused) - 1} more" if self.fused[1:] else ""
             lines.append(f"  fused: {self.fused[0] or 'the model'}{more}")
-        lines += _reasons("not fused", self.unfused)
+        lines += _reasons("not fused", self.unfused if self.converted else {})
         if self.gathered_in_fp8 or self.gathered_unchanged:
             lines.append(self.all_gather_summary())
         return "\n".join(lines)
