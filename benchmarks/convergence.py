@@ -16,10 +16,12 @@ from lightning import LightningModule, Trainer
 from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks.cpu_bf16 import bf16_through_fp32
 from benchmarks.peers import convert_torchao, follow_cpu_autocast, recipe_of
 from benchmarks.pretrained import MODEL, model_and_sequences
 from lightning_fp8 import Fp8Precision
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RESULTS = Path(__file__).parent / "results"
 CONTENDERS = ["bf16", "tensorwise", "delayed", "rowwise", "blockwise", "torchao tensorwise"]
 KEEPING = "tensorwise, keep_sensitive=0.1"
@@ -113,8 +115,8 @@ def train(task: Task, contender: str, seed: int) -> dict:
     turns = torch.arange(task.steps * task.batch) % len(rest)
     batches = DataLoader(rows[rest[torch.randperm(len(rest))][turns]], task.batch)
     if contender.startswith("torchao"):
-        convert_torchao(model, recipe_of(contender), emulate=not torch.cuda.is_available())
-        if not torch.cuda.is_available():
+        convert_torchao(model, recipe_of(contender), emulate=DEVICE == "cpu")
+        if DEVICE == "cpu":
             follow_cpu_autocast(model)
 
     run, trainer = Run(model, task), trainer_for(contender)
@@ -145,7 +147,7 @@ def main(arguments: list[str] | None = None) -> None:
         for contender in args.only:
             runs = results.setdefault(contender, {})
             if str(seed) not in runs:
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="ignore"), bf16_through_fp32(DEVICE):
                     run = runs[str(seed)] = train(TASKS[args.task], contender, seed)
                 path.write_text(json.dumps(results, indent=1) + "\n")
                 print(contender, seed, run["held_out"], run["held_out_in_bf16"], flush=True)

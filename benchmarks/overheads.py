@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from lightning import Fabric
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks.cpu_bf16 import bf16_through_fp32
 from benchmarks.timing import milliseconds, rounded
 from lightning_fp8 import Fp8Monitor, convert, fabric
 from lightning_fp8.accelerate import Fp8Accelerator
@@ -65,10 +66,9 @@ def overheads(device, sizes, shape, rounds=5):
         "Accelerate": through(Fp8Accelerator(**options, min_width=0), False),
         "stock Accelerate": through(Accelerator(**options), True),
     }
-    yield (
-        f"width {sizes['hidden_size']}, {tokens.numel()} tokens",
-        milliseconds(calls, device, rounds),
-    )
+    with bf16_through_fp32(device):
+        times = milliseconds(calls, device, rounds)
+    yield f"width {sizes['hidden_size']}, {tokens.numel()} tokens", times
 
 
 def main():
