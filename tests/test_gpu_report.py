@@ -7,8 +7,10 @@ import sys
 import time
 
 import pytest
+import torch
 
 from benchmarks import convergence, gpu_report
+from benchmarks.cpu_bf16 import bf16_through_fp32
 from benchmarks.isolation import run_isolated
 
 
@@ -31,6 +33,14 @@ def test_the_convergence_benchmark_trains_every_contender(tmp_path):
     losses = [results[name]["0"]["held_out"] for name in convergence.CONTENDERS]
     assert losses[0] not in losses[1:]
     assert losses == pytest.approx([losses[0]] * len(losses), rel=0.01)
+
+
+def test_bf16_through_fp32_gives_the_values_of_bf16():
+    # Small integers add up exactly in fp32, so only the result's rounding is left.
+    a, b = torch.randint(-99, 99, (2, 48, 48)).bfloat16()
+    with bf16_through_fp32("cpu"):
+        product = a @ b
+    torch.testing.assert_close(product, a @ b, rtol=0, atol=0)
 
 
 def failing_benchmark(how):

@@ -25,7 +25,7 @@ class Fp8Monitor(Callback):
     """
 
     def __init__(
-        self, every_n_steps: int = 100, *, min_snr_db: float = 20.0, max_flushed: float = 0.5
+        self, every_n_steps: int = 250, *, min_snr_db: float = 20.0, max_flushed: float = 0.5
     ) -> None:
         self._monitor = Monitor(every_n_steps, min_snr_db, max_flushed)
         self.latest: Figures = {}
