@@ -82,6 +82,8 @@ class Fp8Accelerator(Accelerator):
         if parse_flag_from_env("ACCELERATE_USE_FSDP"):
             fsdp.shard_on_cpu_too(self, stock.get("fsdp_plugin"))
         settings.check(self._own_options())
+        if self.use_distributed and self.device.type == "cpu":
+            endings.pause_at_exit()
 
         self._run = None if settings.layers is None else Run(settings.layers, PartialState().print)
         self._seen, self._unused = weakref.WeakSet[nn.Module](), Unused()

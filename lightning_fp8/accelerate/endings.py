@@ -1,8 +1,11 @@
-"""Makes the end of a script, and SIGTERM, wait for asynchronous saves."""
+"""What the end of a script, and SIGTERM, wait for."""
 
+import atexit
+import functools
 import os
 import signal
 import threading
+import time
 from typing import Any
 
 from lightning_fp8.checkpoint.checkpointer import Checkpointer
@@ -24,6 +27,15 @@ def own_checkpointer() -> Checkpointer:
 def wait_for_all() -> None:
     if checkpointer := _checkpointers.get(os.getpid()):
         checkpointer.close()
+
+
+@functools.cache
+def pause_at_exit() -> None:
+    """gloo's threads need the GIL to free a collective's tensors, and abort if Python has ended.
+
+    Nothing joins them while a model holds the group, not even `destroy_process_group`.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _wait_and_end(number: int, _: Any) -> None:
