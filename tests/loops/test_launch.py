@@ -93,7 +93,8 @@ lightning_fp8:
     words = ["--num_processes=2", "--recipe", "rowwise", "--skip=*.k_proj,*.v_proj"]
     own = ["my script.py", "--fuse", "--recipe", "$HOME; a b"]
     result, _ = launch(tmp_path, PLAIN_SCRIPT, config, *words, "--async-checkpoint", *own)
-    assert result == [on_ranks(trainer_losses, "ddp_fp16")[0], own, "__main__"]
+    argv = [str(tmp_path / own[0]), *own[1:]]  # whole, since runpy also makes `__file__` of it
+    assert result == [on_ranks(trainer_losses, "ddp_fp16")[0], argv, "__main__"]
     assert (tmp_path / "state/model.safetensors").exists()
 
 

@@ -111,8 +111,8 @@ def test_modules_are_sought_inside_the_named_blocks():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"granularity": None, "method": "block"}, "granularity must be"),
-        ({"method": "all"}, "method must be"),
+        ({"granularity": None, "method": "block"}, "Unknown granularity None. Choose from"),
+        ({"method": "all"}, "Unknown method 'all'. Choose from"),
         *(({"num_layers": bad}, "num_layers must be") for bad in (0, 1.5, True, "2")),
         ({"granularity": "selective", "method": "block"}, "method would do nothing"),
         ({"granularity": "selective", "num_layers": 2}, "num_layers would do nothing"),
