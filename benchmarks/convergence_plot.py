@@ -45,7 +45,7 @@ def main():
             mean = statistics.fmean(run["held_out"] for run in runs.values())
             both = (gaps(results, contender, key) for key in ("held_out", "held_out_in_bf16"))
             print(task, contender, f"{mean:.4f}", *(np.round(each, 2) for each in both), sep=" | ")
-    curves.set(title=args.tasks[0], xlabel="Step", ylabel="Training loss, mean of the seeds")
+    curves.set(title=args.tasks[0], xlabel="Step", ylabel="Mean training loss")
     curves.legend(json.loads((RESULTS / f"convergence-{args.tasks[0]}.json").read_text()), ncols=2)
     figure.savefig(args.output, dpi=100)
 

@@ -111,6 +111,8 @@ def sections(tiny: bool) -> dict[str, tuple]:
 def run_tests(tiny: bool):
     workers = min(12, len(os.sched_getaffinity(0)))
     chosen = ["tests/kernels/test_history_kernel.py"] if tiny else ["--route=cuda", f"-n{workers}"]
+    # These have no CUDA tests, and need packages that a GPU machine may lack.
+    chosen += ["--ignore=tests/test_notebooks.py", "--ignore=tests/checkpoint/test_remote.py"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *chosen]
     run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     print(run.stdout, flush=True)
