@@ -1,6 +1,7 @@
 """Weights travel in fp8, and that changes no number."""
 
 import math
+import statistics
 
 import pytest
 import torch
@@ -99,7 +100,10 @@ def test_a_byte_for_each_element_and_one_collective_for_the_scales(recipe, scale
 
 
 class HeldAfterForward(Callback):
-    """What the allocator gave out in the last forward and did not get back."""
+    """What the allocator gave out in each forward and did not get back."""
+
+    def __init__(self):
+        self.bytes = []
 
     def on_train_batch_start(self, trainer, module, *_):
         module.zero_grad()
@@ -109,7 +113,7 @@ class HeldAfterForward(Callback):
     def on_before_backward(self, *_):
         self.profile.stop()
         events = self.profile.profiler.kineto_results.events()
-        self.bytes = sum(event.nbytes() for event in events if event.name() == "[memory]")
+        self.bytes.append(sum(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 def held_bytes(rank, backend):
@@ -119,8 +123,9 @@ def held_bytes(rank, backend):
         for block in model.blocks if backend else ():
             block.compile(backend=backend)
         trainer = sharded_trainer(fsdp={"reshard_after_forward": reshard}, callbacks=[meter])
-        trainer.fit(model, points(2))
-        held.append(meter.bytes)
+        trainer.fit(model, points(8))
+        # The profiler misses a gather's buffer whenever gloo's thread is the one to free it.
+        held.append(statistics.median(meter.bytes[1:]))
     return held
 
 
